@@ -1,0 +1,49 @@
+# docs/testing.md says what each target checks and needs.
+
+GO       ?= go
+SEEDS    ?= 10000
+FUZZTIME ?= 30s
+# More flags for `go test` or the benchmark, such as ARGS='-v -seed 7'.
+ARGS     ?=
+
+# The targets that run real processes test bin/plinth, or the etcd-compatible binary that PLINTH_BIN names.
+SERVER := $(abspath $(or $(PLINTH_BIN),bin/plinth))
+BUILT  := $(if $(PLINTH_BIN),,build)
+PEERS  := test/scripts/peers
+E2E    := PLINTH_BIN=$(SERVER) $(GO) test -C test -count=1 -timeout=30m
+
+.PHONY: build test lint vet race soak fuzz cluster compare failover kube migration apiserver patroni npm bench
+
+build:
+	CGO_ENABLED=0 $(GO) build -o bin/plinth ./cmd/plinth
+
+test:
+	$(GO) test ./... $(ARGS)
+
+race:
+	$(GO) test -race ./... $(ARGS)
+
+vet:
+	$(GO) vet ./...
+	$(GO) vet -C test ./...
+
+lint:
+	lint=$$($(PEERS) golangci-lint)/golangci-lint && "$$lint" run && cd test && "$$lint" run
+
+soak:
+	$(GO) test ./internal/sim -timeout=0 -run TestSeeds -seeds $(SEEDS) $(ARGS)
+
+fuzz:
+	test/scripts/fuzz $(FUZZTIME)
+
+cluster: $(BUILT)
+	@test/scripts/cluster $(SERVER)
+
+compare failover kube migration: $(BUILT)
+	$(E2E) ./$@ $(ARGS)
+
+apiserver patroni npm: $(BUILT)
+	test/suites/$@ $(SERVER) $(ARGS)
+
+bench: $(BUILT)
+	$(GO) run -C test ./bench -charts $(CURDIR)/docs/img $(ARGS) $(SERVER)
