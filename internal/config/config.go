@@ -1,0 +1,206 @@
+// Package config owns a member's settings: their names, defaults and checks.
+// One table drives the flags, the ETCD_* variables, the YAML file, --help and
+// docs/configuration.md. The package neither logs nor exits.
+package config
+
+import (
+	"errors"
+	"net/netip"
+	"net/url"
+	"time"
+
+	"github.com/plinthdb/plinth/internal/certs"
+	"github.com/plinthdb/plinth/internal/logging"
+)
+
+// Parse returns these in place of a Config. Neither is a failure.
+var (
+	ErrHelp    = errors.New("help requested")    // print Help
+	ErrVersion = errors.New("version requested") // print the version
+)
+
+// A UsageError reports a command line that cannot be read. By convention the
+// process exits with status 2, and with 1 for any other error from Parse.
+type UsageError struct{ Err error }
+
+func (e *UsageError) Error() string { return e.Err.Error() }
+func (e *UsageError) Unwrap() error { return e.Err }
+
+// Config holds every setting of one member, with defaults filled in.
+type Config struct {
+	Member    Member
+	Listen    Listen
+	Advertise Advertise
+	Cluster   Cluster
+	Discovery Discovery
+	ClientTLS certs.Settings
+	PeerTLS   certs.Settings
+	Auth      Auth
+	HTTP      HTTP
+	Limits    Limits
+	Keepalive Keepalive
+	History   History
+	Checks    Checks
+	Logging   logging.Settings
+	Slow      Slow
+	Gates     Gates
+
+	File     string   // the configuration file that was read, if any
+	Warnings []string // for the caller to log, each as a message of its own
+}
+
+// Member names this member and its directories.
+type Member struct {
+	Name           string
+	DataDir        string // never empty
+	WALDir         string // empty: inside DataDir
+	WALFailoverDir string // empty: no second disk
+	LockMemory     bool
+}
+
+// Listen says where connections are accepted. See Address and IsTLS.
+type Listen struct {
+	Client       []url.URL
+	ClientHTTP   []url.URL // if any, Client serves only gRPC
+	Peer         []url.URL
+	Metrics      []url.URL
+	ReuseAddress bool
+	ReusePort    bool
+}
+
+// Advertise holds the URLs, sorted, by which others reach this member.
+type Advertise struct {
+	Client []url.URL
+	Peer   []url.URL
+}
+
+// Cluster says how the cluster is formed and how Raft keeps time.
+type Cluster struct {
+	Initial         []Peer // sorted by name; empty exactly when Discovery is enabled
+	Existing        bool   // join a running cluster instead of founding one
+	Token           string
+	ForceNew        bool
+	Heartbeat       time.Duration
+	ElectionTimeout time.Duration // at least five heartbeats
+	StrictReconfig  bool
+	MaxLearners     int
+	RaiseVersion    bool
+}
+
+// A Peer is one member of the initial cluster.
+type Peer struct {
+	Name string
+	URLs []url.URL // sorted
+}
+
+// Discovery finds the initial cluster through DNS or through another cluster.
+type Discovery struct {
+	SRVDomain string
+	SRVName   string
+
+	Endpoints         []string // set together with Token
+	Token             string
+	DialTimeout       time.Duration
+	RequestTimeout    time.Duration
+	KeepaliveTime     time.Duration
+	KeepaliveTimeout  time.Duration
+	InsecureTransport bool // false whenever TLS names a file or skips verification
+	TLS               certs.Settings
+	User              string // without the ":password" that the flag may carry
+	Password          string
+}
+
+// Enabled reports whether the initial cluster has to be discovered.
+func (d Discovery) Enabled() bool { return d.SRVDomain != "" || len(d.Endpoints) > 0 }
+
+// Auth holds the settings of tokens and password hashes.
+type Auth struct {
+	Token      string // "simple" or "jwt,option=value,..."
+	TokenTTL   time.Duration
+	BcryptCost int
+}
+
+// HTTP holds the settings of the endpoints that are not gRPC.
+type HTTP struct {
+	Gateway          bool
+	CORS             []string // allowed origins; "*" allows all
+	Hosts            []string // allowed Host headers without TLS; "*" allows all
+	Pprof            bool
+	ExtensiveMetrics bool
+}
+
+// Limits bounds what clients and a stalled disk can make a member hold.
+type Limits struct {
+	QuotaBytes           int64 // 0: derive from memory; negative: none
+	BacklogBytes         int64 // 0: derive from memory
+	MaxRequestBytes      int
+	MaxTxnOps            int
+	MaxConcurrentStreams uint32
+	MaxConnections       int
+}
+
+// Keepalive holds gRPC's ping settings. Zero turns one off.
+type Keepalive struct {
+	MinTime  time.Duration
+	Interval time.Duration
+	Timeout  time.Duration
+}
+
+// History says how much of the Raft log and of past revisions is kept.
+type History struct {
+	SnapshotCount  uint64
+	CatchupEntries uint64
+
+	// At most one of these is positive. If neither is, nothing is compacted
+	// automatically.
+	RetainPeriod    time.Duration
+	RetainRevisions int64
+
+	WatchProgressInterval time.Duration
+}
+
+// Checks sets how often members compare their data.
+type Checks struct {
+	CorruptInterval     time.Duration // 0: never
+	CompactHashInterval time.Duration // used if Gates.CompactHashCheck
+}
+
+// Slow holds the durations past which a request is logged.
+type Slow struct {
+	Apply time.Duration
+	Unary time.Duration
+}
+
+// Gates holds the feature gates that change what Plinth does.
+type Gates struct {
+	InitialCorruptCheck bool
+	CompactHashCheck    bool
+	SetMemberLocalAddr  bool // see PeerLocalAddr
+}
+
+// PeerLocalAddr returns the source address for connections to peers. It is
+// invalid if the kernel is to choose.
+func (c *Config) PeerLocalAddr() netip.Addr {
+	if !c.Gates.SetMemberLocalAddr {
+		return netip.Addr{}
+	}
+	for _, u := range c.Advertise.Peer {
+		if ip, err := netip.ParseAddr(u.Hostname()); err == nil && !ip.IsLoopback() && !ip.IsUnspecified() {
+			return ip
+		}
+	}
+	return netip.Addr{}
+}
+
+// Address returns the arguments with which to listen on u or dial it.
+func Address(u url.URL) (network, address string) {
+	if isUnix(u) {
+		return "unix", u.Opaque + u.Host + u.Path
+	}
+	return "tcp", u.Host
+}
+
+// IsTLS reports whether connections to u use TLS.
+func IsTLS(u url.URL) bool { return u.Scheme == "https" || u.Scheme == "unixs" }
+
+func isUnix(u url.URL) bool { return u.Scheme == "unix" || u.Scheme == "unixs" }

@@ -1,0 +1,194 @@
+// Package logging owns the process's log: lines in etcd's formats, written to
+// each output through a bounded queue. Logging never waits for a disk or for a
+// reader; when an output falls behind, lines are dropped and counted.
+package logging
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"os/signal"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/journal"
+	"gopkg.in/natefinch/lumberjack.v2"
+)
+
+// The levels above slog's that --log-level accepts. Logging at them neither
+// panics nor exits.
+const (
+	LevelPanic = slog.LevelError + 4
+	LevelFatal = slog.LevelError + 8
+)
+
+const (
+	stdoutName  = "stdout"
+	stderrName  = "stderr"
+	defaultName = "default" // stderr
+	journalName = "systemd/journal"
+)
+
+// Settings describes the log. The zero value writes JSON to stderr from level
+// info up.
+type Settings struct {
+	Level    slog.Level
+	Console  bool     // tab-separated text instead of JSON
+	Outputs  []string // "default", "stderr", "stdout", "systemd/journal" or paths
+	Rotate   bool     // rotate the one file among Outputs
+	Rotation Rotation
+}
+
+// Rotation is the value of --log-rotation-config-json.
+type Rotation struct {
+	MaxMegabytes int  `json:"maxsize"`    // 0: 100
+	MaxAgeDays   int  `json:"maxage"`     // 0: no limit
+	MaxBackups   int  `json:"maxbackups"` // 0: no limit
+	LocalTime    bool `json:"localtime"`
+	Compress     bool `json:"compress"`
+}
+
+// Validate refuses settings that cannot work. It opens nothing.
+func (s Settings) Validate() error {
+	paths := slices.DeleteFunc(s.outputs(), func(name string) bool {
+		return name == stdoutName || name == stderrName || name == journalName
+	})
+	if s.Rotate && len(paths) != 1 {
+		return errors.New("--log-outputs requires a single file path when --enable-log-rotation is set")
+	}
+	if r := s.Rotation; min(r.MaxMegabytes, r.MaxAgeDays, r.MaxBackups) < 0 {
+		return errors.New("--log-rotation-config-json must not hold a negative number")
+	}
+	return nil
+}
+
+// outputs names each destination once.
+func (s Settings) outputs() []string {
+	if len(s.Outputs) == 0 {
+		return []string{stderrName}
+	}
+	names := slices.Clone(s.Outputs)
+	for i, name := range names {
+		if name == defaultName {
+			names[i] = stderrName
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// A Log is an open set of outputs, and the logger that writes to them.
+type Log struct {
+	*slog.Logger
+	queues []*queue
+}
+
+// Open opens the outputs. It makes the process ignore SIGPIPE, which would
+// otherwise kill it when the reader of stdout or stderr goes away.
+func Open(s Settings) (*Log, error) {
+	if err := s.Validate(); err != nil {
+		return nil, err
+	}
+	signal.Ignore(syscall.SIGPIPE)
+	var outputs []output
+	for _, name := range s.outputs() {
+		out, err := openOutput(name, s)
+		if err != nil {
+			for _, opened := range outputs {
+				_ = opened.close() // nothing was written
+			}
+			return nil, fmt.Errorf("--log-outputs %s: %w", name, err)
+		}
+		outputs = append(outputs, out)
+	}
+	return newLog(s, queueBytes, outputs...), nil
+}
+
+func newLog(s Settings, limit int, outputs ...output) *Log {
+	h := &handler{level: s.Level, encoder: newEncoder(s.Console)}
+	for _, out := range outputs {
+		h.queues = append(h.queues, newQueue(out, limit, h.lossReport))
+	}
+	return &Log{Logger: slog.New(h), queues: h.queues}
+}
+
+// Close writes what is queued and closes the files. It gives up after timeout,
+// so that a stuck reader cannot hold up an exit. Later lines are discarded.
+func (l *Log) Close(timeout time.Duration) error {
+	for _, q := range l.queues {
+		q.close()
+	}
+	deadline := time.After(timeout)
+	var errs []error
+	for _, q := range l.queues {
+		select {
+		case <-q.done:
+			errs = append(errs, q.closeErr)
+		case <-deadline:
+			return fmt.Errorf("log output still blocked after %v", timeout)
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// An output is one destination. Only its queue's goroutine uses it.
+type output struct {
+	write func(line) error
+	close func() error
+}
+
+func openOutput(name string, s Settings) (output, error) {
+	switch name {
+	case stderrName:
+		return writerOutput(os.Stderr, leaveOpen), nil
+	case stdoutName:
+		return writerOutput(os.Stdout, leaveOpen), nil
+	case journalName:
+		if !journal.Enabled() {
+			return output{}, errors.New("journald is not running here; log to stderr instead")
+		}
+		return output{write: sendToJournal, close: leaveOpen}, nil
+	}
+	// Opened even for rotation, which would find a bad path only on first write.
+	f, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
+	if err != nil {
+		return output{}, err
+	}
+	if !s.Rotate {
+		return writerOutput(f, f.Close), nil
+	}
+	r := s.Rotation
+	rotated := &lumberjack.Logger{
+		Filename: name, MaxSize: r.MaxMegabytes, MaxAge: r.MaxAgeDays,
+		MaxBackups: r.MaxBackups, LocalTime: r.LocalTime, Compress: r.Compress,
+	}
+	return writerOutput(rotated, rotated.Close), f.Close()
+}
+
+func leaveOpen() error { return nil }
+
+func writerOutput(w io.Writer, closeWriter func() error) output {
+	write := func(l line) error {
+		_, err := io.WriteString(w, l.text)
+		return err
+	}
+	return output{write: write, close: closeWriter}
+}
+
+func sendToJournal(l line) error {
+	priority := journal.PriDebug
+	switch {
+	case l.level >= LevelPanic:
+		priority = journal.PriCrit
+	case l.level >= slog.LevelError:
+		priority = journal.PriErr
+	case l.level >= slog.LevelWarn:
+		priority = journal.PriWarning
+	case l.level >= slog.LevelInfo:
+		priority = journal.PriInfo
+	}
+	return journal.Send(l.text, priority, nil)
+}
