@@ -1,0 +1,285 @@
+// Package listen owns the server's sockets. It accepts connections, does their
+// TLS handshakes and sorts them into gRPC and HTTP, so that the two share a
+// port while gRPC stays on grpc-go's own transport, which is much faster than
+// grpc.Server.ServeHTTP.
+//
+// Serve a port's GRPC listener with a grpc.Server that has [Credentials], and
+// its HTTP listener with a server from [NewHTTPServer]. One of each can serve
+// any number of ports.
+package listen
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/url"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/time/rate"
+)
+
+const (
+	defaultHandshakeTimeout = 10 * time.Second
+	acceptRetry             = 50 * time.Millisecond
+)
+
+// Mode says which protocols a port serves.
+type Mode int
+
+// The modes of a port. Only Both has to look at what a client sends.
+const (
+	Both Mode = iota
+	GRPCOnly
+	HTTPOnly
+)
+
+// Options configure the ports of one call to Open.
+type Options struct {
+	Mode Mode
+	// TLS is needed for https and unixs URLs. Its NextProtos are replaced.
+	TLS *tls.Config
+	// Peer makes the log speak of a peer endpoint, not a client endpoint.
+	Peer bool
+	// ReusePort sets SO_REUSEPORT. SO_REUSEADDR is always set.
+	ReusePort bool
+	// Limit bounds the open connections of all the ports that share it. Nil is no bound.
+	Limit *Limit
+	// MaxStreams is the servers' bound on the streams of an HTTP/2 connection,
+	// which a port announces ahead of them. Zero is no bound.
+	MaxStreams uint32
+	// HandshakeTimeout bounds the wait for a client's TLS handshake and first
+	// bytes. Zero is 10 seconds.
+	HandshakeTimeout time.Duration
+	Log              *slog.Logger
+}
+
+// Limit is a bound on open connections. One past it is closed at once.
+type Limit struct{ slots chan struct{} }
+
+// NewLimit returns a bound of n connections.
+func NewLimit(n int) *Limit { return &Limit{slots: make(chan struct{}, n)} }
+
+func (l *Limit) acquire() bool {
+	if l == nil {
+		return true
+	}
+	select {
+	case l.slots <- struct{}{}:
+		return true
+	default:
+		return false
+	}
+}
+
+func (l *Limit) release() {
+	if l != nil {
+		<-l.slots
+	}
+}
+
+// Port is one listening socket. Clients wait in the kernel's queue until a
+// server first accepts from one of its listeners.
+type Port struct {
+	opts          Options
+	socket        net.Listener
+	plain, secure bool   // at least one is set
+	grpc, http    *queue // nil if the mode leaves it out
+
+	start    sync.Once
+	serving  atomic.Int32    // queues not yet closed; the last one closes the port
+	ctx      context.Context // ends with the port
+	cancel   context.CancelFunc
+	warnings *rate.Limiter
+	unlogged atomic.Int64 // warnings dropped since the last one written
+}
+
+// Open binds one port for each distinct address in urls, or none if any fails.
+// An address that is given both with and without TLS serves both.
+func Open(urls []url.URL, opts Options) (_ []*Port, err error) {
+	opts.HandshakeTimeout = cmp.Or(opts.HandshakeTimeout, defaultHandshakeTimeout)
+	if opts.TLS != nil {
+		opts.TLS = withALPN(opts.TLS, opts.Mode)
+	}
+	var ports []*Port
+	defer func() {
+		if err != nil {
+			for _, p := range ports {
+				_ = p.Close()
+			}
+		}
+	}()
+	bound := make(map[address]*Port)
+	for _, u := range urls {
+		addr, secure, err := parseURL(u)
+		if err != nil {
+			return nil, fmt.Errorf("listen on %s: %w", u.Redacted(), err)
+		}
+		if secure && opts.TLS == nil {
+			return nil, fmt.Errorf("listen on %s: the scheme needs a TLS certificate and key", u.Redacted())
+		}
+		p := bound[addr]
+		if p == nil {
+			socket, err := bind(addr, opts.ReusePort)
+			if err != nil {
+				return nil, fmt.Errorf("listen on %s: %w", u.Redacted(), err)
+			}
+			p = newPort(socket, opts)
+			bound[addr], ports = p, append(ports, p)
+		}
+		p.secure, p.plain = p.secure || secure, p.plain || !secure
+	}
+	return ports, nil
+}
+
+func newPort(socket net.Listener, opts Options) *Port {
+	p := &Port{opts: opts, socket: socket, warnings: rate.NewLimiter(1, 10)}
+	p.ctx, p.cancel = context.WithCancel(context.Background())
+	if opts.Mode != HTTPOnly {
+		p.grpc = p.newQueue()
+	}
+	if opts.Mode != GRPCOnly {
+		p.http = p.newQueue()
+	}
+	return p
+}
+
+// Addr returns the bound address, with the port that the kernel chose for port 0.
+func (p *Port) Addr() net.Addr { return p.socket.Addr() }
+
+// Plain reports whether the port takes connections without TLS.
+func (p *Port) Plain() bool { return p.plain }
+
+// Secure reports whether the port takes connections with TLS.
+func (p *Port) Secure() bool { return p.secure }
+
+// GRPC returns the listener of gRPC connections, or nil in mode HTTPOnly.
+func (p *Port) GRPC() net.Listener {
+	if p.grpc == nil {
+		return nil
+	}
+	return p.grpc
+}
+
+// HTTP returns the listener of other connections, or nil in mode GRPCOnly.
+func (p *Port) HTTP() net.Listener {
+	if p.http == nil {
+		return nil
+	}
+	return p.http
+}
+
+// Close closes the socket, its listeners and the connections that no server has
+// taken yet. Closing all of a port's listeners does the same.
+func (p *Port) Close() error {
+	p.cancel()
+	if err := p.socket.Close(); !errors.Is(err, net.ErrClosed) {
+		return err
+	}
+	return nil
+}
+
+func (p *Port) acceptLoop() {
+	for p.ctx.Err() == nil {
+		raw, err := p.socket.Accept()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil: // such as a lack of file descriptors, which passes
+			p.warn("failed to accept a connection", "address", p.Addr().String(), "error", err.Error())
+			time.Sleep(acceptRetry)
+		case p.opts.Limit.acquire():
+			go p.admit(raw)
+		default:
+			p.reject(raw, tls.ConnectionState{}, fmt.Errorf("the limit of %d open connections is reached", cap(p.opts.Limit.slots)))
+			_ = raw.Close()
+		}
+	}
+}
+
+// admit hands a new connection to the server that speaks its protocol, or closes it.
+func (p *Port) admit(raw net.Conn) {
+	c := &conn{Conn: raw, release: sync.OnceFunc(p.opts.Limit.release)}
+	stop := context.AfterFunc(p.ctx, func() { _ = raw.Close() })
+	q, err := p.route(c)
+	if stop() && err == nil {
+		select {
+		case q.conns <- c:
+			return
+		case <-q.ctx.Done():
+		}
+	} else if p.ctx.Err() == nil {
+		p.reject(raw, c.tls, err)
+	}
+	_ = c.Close()
+}
+
+func (p *Port) reject(raw net.Conn, state tls.ConnectionState, err error) {
+	msg := "rejected connection on client endpoint"
+	if p.opts.Peer {
+		msg = "rejected connection on peer endpoint"
+	}
+	attrs := []any{"remote-addr", raw.RemoteAddr().String(), "server-name", state.ServerName, "error", err.Error()}
+	if len(state.PeerCertificates) > 0 {
+		cert := state.PeerCertificates[0]
+		attrs = append(attrs, "ip-addresses", cert.IPAddresses, "dns-names", cert.DNSNames)
+	}
+	if hungUp(err) {
+		p.opts.Log.Debug(msg, attrs...) // every TCP health probe does this
+		return
+	}
+	p.warn(msg, attrs...)
+}
+
+// warn logs at a bounded rate, since any client can cause a warning.
+func (p *Port) warn(msg string, attrs ...any) {
+	if !p.warnings.Allow() {
+		p.unlogged.Add(1)
+		return
+	}
+	if n := p.unlogged.Swap(0); n > 0 {
+		attrs = append(attrs, "suppressed", n)
+	}
+	p.opts.Log.Warn(msg, attrs...)
+}
+
+// queue is the listener for one of a port's protocols.
+type queue struct {
+	port   *Port
+	conns  chan net.Conn
+	ctx    context.Context // ends with the queue or its port
+	cancel context.CancelFunc
+	closed atomic.Bool
+}
+
+func (p *Port) newQueue() *queue {
+	q := &queue{port: p, conns: make(chan net.Conn)}
+	q.ctx, q.cancel = context.WithCancel(p.ctx)
+	p.serving.Add(1)
+	return q
+}
+
+func (q *queue) Addr() net.Addr { return q.port.Addr() }
+
+func (q *queue) Accept() (net.Conn, error) {
+	q.port.start.Do(func() { go q.port.acceptLoop() })
+	select {
+	case c := <-q.conns:
+		return c, nil
+	case <-q.ctx.Done():
+		return nil, net.ErrClosed
+	}
+}
+
+func (q *queue) Close() error {
+	q.cancel()
+	if !q.closed.Swap(true) && q.port.serving.Add(-1) == 0 {
+		return q.port.Close()
+	}
+	return nil
+}
