@@ -1,0 +1,127 @@
+// Package web owns the HTTP side of the client and metrics ports: health
+// probes, version, metrics, profiles, and the JSON gateway to the gRPC API.
+package web
+
+import (
+	"cmp"
+	"encoding/json"
+	"log/slog"
+	"net/http"
+	"net/http/pprof"
+	"runtime"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"go.etcd.io/etcd/api/v3/version"
+	"google.golang.org/grpc"
+)
+
+const (
+	defaultReadTimeout     = 7 * time.Second
+	defaultMaxRequestBytes = 3 << 19
+	scrapesMax             = 16 // at once; more get 503
+)
+
+// Config is what both ports need.
+type Config struct {
+	Member   Member
+	Versions version.Versions // the answer to /version
+	// ReadTimeout bounds a health check's read. Zero is 7 seconds.
+	ReadTimeout time.Duration
+	Registerer  prometheus.Registerer // takes the counts of probes and scrapes
+	Gatherer    prometheus.Gatherer   // is served at /metrics
+	Log         *slog.Logger
+}
+
+// ClientConfig is what only the client port needs.
+type ClientConfig struct {
+	// Gateway reaches the gRPC services for /v3/; nil turns the gateway off. It
+	// must carry no identity of its own, such as a client certificate.
+	Gateway *grpc.ClientConn
+	// MaxRequestBytes is the server's bound on a request, from which the bound on
+	// its JSON form follows. Zero is 1.5 MiB.
+	MaxRequestBytes int
+	// CertNamesUser reports whether a client certificate's common name now names
+	// a user, which is so while auth and client-cert-auth are both on. Nil is never.
+	CertNamesUser func() bool
+	// CORS lists the allowed origins, and Hosts the names that a request without
+	// TLS may have in its Host header. An empty list or "*" allows all.
+	CORS, Hosts []string
+	Pprof       bool
+}
+
+// Site makes the handlers of one member.
+type Site struct {
+	status *http.ServeMux
+}
+
+// New registers the site's metrics and returns it.
+func New(cfg Config) *Site {
+	mux := http.NewServeMux()
+	newHealth(cfg.Member, cmp.Or(cfg.ReadTimeout, defaultReadTimeout), cfg.Registerer, cfg.Log).install(mux)
+	mux.Handle("/version", getOnly(func(w http.ResponseWriter, _ *http.Request) {
+		writeJSON(w, http.StatusOK, cfg.Versions)
+	}))
+	mux.Handle("/metrics", promhttp.InstrumentMetricHandler(cfg.Registerer,
+		promhttp.HandlerFor(cfg.Gatherer, promhttp.HandlerOpts{MaxRequestsInFlight: scrapesMax})))
+	return &Site{status: mux}
+}
+
+// MetricsHandler serves /health, /livez, /readyz, /version and /metrics.
+func (s *Site) MetricsHandler() http.Handler { return s.status }
+
+// ClientHandler serves what MetricsHandler does, /debug/ and the gateway,
+// behind the host allow-list and CORS.
+func (s *Site) ClientHandler(cfg ClientConfig) (http.Handler, error) {
+	mux := http.NewServeMux()
+	mux.Handle("/", s.status)
+	// Neither this nor the profiles show the command line, which can hold a password.
+	mux.Handle("/debug/vars", getOnly(serveVars))
+	if cfg.Pprof {
+		mux.HandleFunc("/debug/pprof/", pprof.Index)
+		mux.HandleFunc("/debug/pprof/profile", pprof.Profile)
+		mux.HandleFunc("/debug/pprof/symbol", pprof.Symbol)
+		mux.HandleFunc("/debug/pprof/trace", pprof.Trace)
+	}
+	if cfg.Gateway != nil {
+		gateway, err := newGateway(cfg)
+		if err != nil {
+			return nil, err
+		}
+		mux.Handle("/v3/", gateway)
+		mux.Handle("/v3beta/", gateway)
+	}
+	return guard(mux, cfg.Hosts, cfg.CORS), nil
+}
+
+func serveVars(w http.ResponseWriter, _ *http.Request) {
+	var vars struct {
+		MemStats runtime.MemStats `json:"memstats"`
+	}
+	runtime.ReadMemStats(&vars.MemStats)
+	writeJSON(w, http.StatusOK, &vars)
+}
+
+func getOnly(serve http.HandlerFunc) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method != http.MethodGet {
+			w.Header().Set("Allow", http.MethodGet)
+			http.Error(w, "Method Not Allowed", http.StatusMethodNotAllowed)
+			return
+		}
+		serve(w, r)
+	})
+}
+
+// writeJSON ends the body without a newline, since scripts compare it whole.
+func writeJSON(w http.ResponseWriter, code int, v any) {
+	body, err := json.Marshal(v)
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusInternalServerError)
+		return
+	}
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(code)
+	_, _ = w.Write(body) // fails only if the client has left
+}

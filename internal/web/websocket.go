@@ -1,0 +1,78 @@
+package web
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/coder/websocket"
+)
+
+// serveWebSocket runs one call over a WebSocket, with one JSON message in each
+// of the socket's messages.
+func (g *gateway) serveWebSocket(w http.ResponseWriter, r *http.Request) {
+	// Browsers do not apply CORS to WebSockets, so the server has to.
+	if origin := r.Header.Get("Origin"); origin != "" && !g.origins.allows(origin) {
+		http.Error(w, "This origin is not allowed. Add it to --cors.", http.StatusForbidden)
+		return
+	}
+	socket, err := websocket.Accept(w, r, &websocket.AcceptOptions{
+		Subprotocols:       []string{"Bearer"},
+		InsecureSkipVerify: true, // of the origin, which is checked above
+	})
+	if err != nil {
+		return // Accept has answered
+	}
+	defer func() { _ = socket.Close(websocket.StatusNormalClosure, "") }()
+	socket.SetReadLimit(g.messageMax)
+
+	// A browser can set no header but this one, so it carries "Bearer, TOKEN".
+	if token, ok := strings.CutPrefix(strings.Join(r.Header.Values("Sec-WebSocket-Protocol"), ","), "Bearer,"); ok {
+		r.Header.Set("Authorization", strings.TrimSpace(token))
+	}
+	r.Method = http.MethodPost
+
+	ctx, cancel := context.WithCancel(r.Context())
+	defer cancel()
+	messages, pipe := io.Pipe()
+	defer func() { _ = messages.Close() }()
+	go func() {
+		// Reading goes on after the call's last message, to notice the client leave.
+		for {
+			_, message, err := socket.Read(r.Context())
+			if err != nil {
+				cancel()
+				pipe.CloseWithError(context.Canceled) // not EOF, which would pass for an empty request
+				return
+			}
+			_, _ = pipe.Write(append(message, '\n')) // fails once the call takes no more
+			if !takesStream(r.URL.Path) {
+				_ = pipe.Close()
+			}
+		}
+	}()
+	g.call(&socketWriter{ctx: ctx, socket: socket, header: http.Header{}}, r.WithContext(ctx), messages)
+}
+
+// socketWriter sends each write, which the codec makes a whole message, to a WebSocket.
+type socketWriter struct {
+	ctx    context.Context
+	socket *websocket.Conn
+	header http.Header // is never sent
+}
+
+func (w *socketWriter) Header() http.Header { return w.header }
+func (*socketWriter) WriteHeader(int)       {}
+func (*socketWriter) Flush()                {}
+
+func (w *socketWriter) Write(p []byte) (int, error) {
+	if len(p) == 0 {
+		return 0, nil
+	}
+	if err := w.socket.Write(w.ctx, websocket.MessageText, bytes.TrimSuffix(p, []byte("\n"))); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
