@@ -1,0 +1,60 @@
+package config
+
+import (
+	"fmt"
+	"strings"
+)
+
+const helpIntro = `Usage: plinth [flags]
+
+Runs one member of a cluster that speaks etcd's API.
+
+A flag can also be set by a variable (--data-dir by ETCD_DATA_DIR) or in the
+YAML file that --config-file names. Lists are separated by commas. The
+"experimental-" spellings of etcd 3.5 and 3.6 are accepted.
+
+  --help
+        Print this text.
+  --version
+        Print the version.
+`
+
+// Help returns the text for --help.
+func Help() string {
+	var b strings.Builder
+	b.WriteString(helpIntro)
+	for _, g := range newDraft().groups {
+		b.WriteString("\n" + g.title + ":\n")
+		var inert []string
+		for _, o := range g.options {
+			if o.has(ignored) {
+				inert = append(inert, "--"+o.name)
+				continue
+			}
+			usage, help := "--"+o.name, strings.ReplaceAll(o.help, "`", "")
+			if o.value.kind != kindBool {
+				usage += " " + strings.ToUpper(string(o.value.kind))
+			}
+			if o.def != "" && o.def != "false" {
+				usage += fmt.Sprintf("  (default %s)", o.def)
+			}
+			b.WriteString("  " + usage + "\n" + wrap("        ", strings.Fields(help)))
+		}
+		b.WriteString(wrap("  ", inert))
+	}
+	return b.String()
+}
+
+// wrap fills indented lines with words.
+func wrap(indent string, words []string) string {
+	const width = 80
+	var b strings.Builder
+	for len(words) > 0 {
+		line := indent + words[0]
+		for words = words[1:]; len(words) > 0 && len(line)+1+len(words[0]) <= width; words = words[1:] {
+			line += " " + words[0]
+		}
+		b.WriteString(line + "\n")
+	}
+	return b.String()
+}
