@@ -3,7 +3,8 @@
 GO       ?= go
 SEEDS    ?= 10000
 FUZZTIME ?= 30s
-# More flags for `go test` or the benchmark, such as ARGS='-v -seed 7'.
+CHARTS   ?= docs/img
+# More flags for `go test`, such as ARGS='-v -seed 7'.
 ARGS     ?=
 
 # The targets that run real processes test bin/plinth, or the etcd-compatible binary that PLINTH_BIN names.
@@ -39,11 +40,14 @@ fuzz:
 cluster: $(BUILT)
 	@test/scripts/cluster $(SERVER)
 
-compare failover kube migration: $(BUILT)
+compare kube migration: $(BUILT)
 	$(E2E) ./$@ $(ARGS)
+
+failover: $(BUILT)
+	$(E2E) ./checked ./failover $(ARGS)
 
 apiserver patroni npm: $(BUILT)
 	test/suites/$@ $(SERVER) $(ARGS)
 
 bench: $(BUILT)
-	$(GO) run -C test ./bench -charts $(CURDIR)/docs/img $(ARGS) $(SERVER)
+	$(E2E) ./bench -timeout=2h -bench=. -benchtime=1x -charts=$(abspath $(CHARTS)) $(ARGS)
