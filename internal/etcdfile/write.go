@@ -1,0 +1,141 @@
+package etcdfile
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/coreos/go-semver/semver"
+	"go.etcd.io/bbolt"
+
+	"github.com/plinthdb/plinth/internal/wire"
+)
+
+const (
+	// bbolt holds a transaction's rows in memory, so each gets about this many bytes.
+	chunkSize   = 4 << 20
+	rowOverhead = 100
+)
+
+// WriteDB writes a state as a database that etcd can start from, and syncs it. The path must be new or an empty
+// file, and is removed on failure. The rows confState and storageVersion are derived from the others.
+func WriteDB(path string, rows wire.Rows) (Meta, error) {
+	if info, err := os.Stat(path); err == nil && info.Size() > 0 {
+		return Meta{}, fmt.Errorf("%s: %w", path, os.ErrExist)
+	}
+	w := &dbWriter{meta: newMeta()}
+	var err error
+	if w.db, err = bbolt.Open(path, 0o600, &bbolt.Options{NoSync: true, NoGrowSync: true, PageSize: 4096}); err == nil {
+		err = errors.Join(w.write(rows), w.db.Close())
+	}
+	if err != nil {
+		_ = os.Remove(path)
+		return Meta{}, fmt.Errorf("writing %s: %w", path, err)
+	}
+	return w.meta, nil
+}
+
+// A dbWriter appends to bbolt's trees. That reads only their right edges, so little of the mapped file is ever resident.
+type dbWriter struct {
+	db      *bbolt.DB
+	meta    Meta
+	pending []wire.Row
+	arena   []byte // the bytes of pending
+}
+
+func (w *dbWriter) write(rows wire.Rows) error {
+	for row, err := range rows {
+		if err == nil && !derived(row) {
+			err = w.add(row)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if err := w.addDerived(); err != nil {
+		return err
+	}
+	// The second commit is empty, and leaves no meta page that describes only a part of the state.
+	for range 2 {
+		if err := w.flush(); err != nil {
+			return err
+		}
+	}
+	return w.db.Sync()
+}
+
+func (w *dbWriter) add(row wire.Row) error {
+	if row.Removed || row.Bucket < wire.BucketMeta || row.Bucket > wire.BucketKey {
+		return rowError(row, errors.New("it is no part of a state"))
+	}
+	if err := w.meta.add(row); err != nil {
+		return err
+	}
+	w.pending = append(w.pending, wire.Row{Bucket: row.Bucket, Key: w.keep(row.Key), Value: w.keep(row.Value)})
+	if len(w.arena)+len(w.pending)*rowOverhead < chunkSize {
+		return nil
+	}
+	return w.flush()
+}
+
+func (w *dbWriter) keep(b []byte) []byte {
+	w.arena = append(w.arena, b...)
+	return w.arena[len(w.arena)-len(b):]
+}
+
+func (w *dbWriter) addDerived() error {
+	confState, err := json.Marshal(w.meta.ConfState())
+	if err != nil {
+		return err
+	}
+	w.pending = append(w.pending, wire.Row{Bucket: wire.BucketMeta, Key: []byte(wire.MetaConfState), Value: confState})
+	// A cluster that has no version yet counts as the oldest.
+	if version, _ := series(w.meta.ClusterVersion); !version.LessThan(semver.Version{Major: 3, Minor: 6}) {
+		w.pending = append(w.pending, wire.Row{Bucket: wire.BucketMeta, Key: []byte(wire.MetaStorageVersion), Value: []byte(version.String())})
+	} else if w.meta.Term == 0 {
+		return errors.New("etcd needs a term or a cluster version of 3.6 or later, and the state has neither")
+	}
+	return nil
+}
+
+func (w *dbWriter) flush() error {
+	err := w.db.Update(func(tx *bbolt.Tx) (err error) {
+		var buckets [wire.BucketKey + 1]*bbolt.Bucket
+		for b := wire.BucketMeta; b <= wire.BucketKey; b++ {
+			if buckets[b], err = tx.CreateBucketIfNotExists([]byte(b.String())); err != nil {
+				return err
+			}
+			buckets[b].FillPercent = 1
+		}
+		for _, row := range w.pending {
+			if err := buckets[row.Bucket].Put(row.Key, row.Value); err != nil {
+				return rowError(row, err)
+			}
+		}
+		// The auth revision starts at 1. Without this row, an etcd member that is sent the file would count from 0.
+		if auth, key := buckets[wire.BucketAuth], []byte("authRevision"); auth.Get(key) == nil {
+			return auth.Put(key, wire.Uint64(1))
+		}
+		return nil
+	})
+	w.pending, w.arena = w.pending[:0], w.arena[:0]
+	return err
+}
+
+// StreamDB copies a database to w in pieces of up to 32 KiB, and then writes its SHA-256 as a piece of its own.
+func StreamDB(w io.Writer, path string) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = f.Close() }()
+	sum := sha256.New()
+	if _, err := io.Copy(io.MultiWriter(w, sum), f); err != nil {
+		return err
+	}
+	_, err = w.Write(sum.Sum(nil))
+	return err
+}
