@@ -44,7 +44,11 @@ func (g *gateway) serveWebSocket(w http.ResponseWriter, r *http.Request) {
 			_, message, err := socket.Read(r.Context())
 			if err != nil {
 				cancel()
-				pipe.CloseWithError(context.Canceled) // not EOF, which would pass for an empty request
+				end := context.Canceled
+				if takesStream(r.URL.Path) {
+					end = io.EOF // which any other call would take for an empty request
+				}
+				pipe.CloseWithError(end)
 				return
 			}
 			_, _ = pipe.Write(append(message, '\n')) // fails once the call takes no more
