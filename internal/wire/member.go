@@ -3,13 +3,17 @@
 package wire
 
 import (
+	"cmp"
 	"crypto/sha1"
 	"encoding/binary"
+	"encoding/json"
 	"slices"
 	"strconv"
 	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/raft/v3/raftpb"
+	"google.golang.org/protobuf/proto"
 )
 
 // EtcdVersion is the etcd release whose API and peer protocol Plinth speaks.
@@ -46,6 +50,33 @@ func (m Member) Proto() *pb.Member {
 type MemberChange struct {
 	Member
 	IsPromote bool `json:"isPromote"`
+}
+
+// Row returns the member's row.
+func (m Member) Row() Row {
+	value, _ := json.Marshal(m) // strings and numbers always encode
+	return Row{Bucket: BucketMembers, Key: []byte(m.ID.String()), Value: value}
+}
+
+// Entry returns the log entry that makes a change to a member, for the request with the given ID.
+func (c MemberChange) Entry(kind raftpb.ConfChangeType, requestID uint64) *raftpb.Entry {
+	change := &raftpb.ConfChange{Id: new(requestID), Type: kind.Enum(), NodeId: new(uint64(c.ID))}
+	if kind != raftpb.ConfChangeRemoveNode {
+		change.Context, _ = json.Marshal(c)
+	}
+	data, _ := proto.Marshal(change) // so do bytes and numbers
+	return &raftpb.Entry{Type: raftpb.EntryConfChange.Enum(), Data: data}
+}
+
+// FoundingEntries returns the start of a new cluster's log, which each founder writes for itself.
+// They are all of term 1, and committed.
+func FoundingEntries(founders []Member) (entries []*raftpb.Entry) {
+	for _, m := range slices.SortedFunc(slices.Values(founders), func(a, b Member) int { return cmp.Compare(a.ID, b.ID) }) {
+		e := MemberChange{Member: m}.Entry(raftpb.ConfChangeAddNode, 0)
+		e.Term, e.Index = new(uint64(1)), new(uint64(len(entries)+1))
+		entries = append(entries, e)
+	}
+	return entries
 }
 
 // MemberID derives a member's ID. The salt is the cluster token for a founding member,
