@@ -1,0 +1,178 @@
+// Package store owns the state on disk: etcd's rows in Pebble, written behind the applier.
+//
+// Pebble's own log is off. Each batch carries the index of the last entry in it, and Pebble
+// flushes batches whole and in order, so after a crash the store is the state at some index
+// and the Raft log supplies the rest.
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+
+	"github.com/cockroachdb/pebble/v2"
+	"github.com/cockroachdb/pebble/v2/sstable"
+
+	"github.com/plinthdb/plinth/internal/disk"
+	"github.com/plinthdb/plinth/internal/wire"
+)
+
+// ErrClosed is returned by a store that has been closed, as when a snapshot has replaced it.
+var ErrClosed = errors.New("the state store is closed")
+
+// Options say where a store is.
+type Options struct {
+	FS     disk.FS
+	Dir    string
+	Logger *slog.Logger
+	// Failed is told of damage or a failed disk met in the background. The member must then stop.
+	Failed   func(error)
+	ReadOnly bool
+}
+
+// A Store is one state directory. It is safe for concurrent use.
+type Store struct {
+	db  *pebble.DB
+	dir string
+
+	mu      sync.Mutex
+	users   sync.WaitGroup // calls under way, which Close waits for
+	closing context.Context
+	cancel  context.CancelFunc
+
+	garbage int64 // bytes purged since the last rewrite; Purge's own
+}
+
+// A Position is a place in the Raft log.
+type Position struct{ Index, Term uint64 }
+
+var keyBucket = pebble.KeyRange{Start: []byte{byte(wire.BucketKey)}, End: []byte{byte(wire.BucketKey) + 1}}
+
+// Open opens a store that Create has made.
+func Open(o Options) (*Store, error) { return open(o, false) }
+
+func open(o Options, create bool) (*Store, error) {
+	options := &pebble.Options{
+		FS: o.FS, ReadOnly: o.ReadOnly, ErrorIfNotExists: !create, ErrorIfExists: create,
+		FormatMajorVersion: pebble.FormatTableFormatV6, // pinned: raising it is a change of Plinth's format
+		DisableWAL:         true,
+		Logger:             pebbleLogger(o),
+		EventListener: &pebble.EventListener{
+			DataCorruption: func(info pebble.DataCorruptionInfo) {
+				o.Failed(disk.Damaged(info.Path, "a checksum does not match: %v", info.Details))
+			},
+			BackgroundError: func(err error) { o.Failed(classify(o.Dir, err)) },
+		},
+		// Current values are in the index, so the cache serves only reads of old revisions.
+		CacheSize: 8 << 20, MemTableSize: 8 << 20, MemTableStopWritesThreshold: 3,
+		// Key rows are written in ascending order, and once kept apart from the other buckets
+		// their files do not overlap, so there is little to gain from merging them early.
+		L0CompactionThreshold: 4, L0StopWritesThreshold: 1000,
+	}
+	options.Experimental.SpanPolicyFunc = pebble.MakeStaticSpanPolicyFunc(pebble.DefaultComparer.Compare, keyBucket, pebble.SpanPolicy{PreferFastCompression: true})
+	options.Experimental.ReadSamplingMultiplier = -1
+	options.TargetFileSizes[0] = 16 << 20
+	options.Levels[0] = pebble.LevelOptions{BlockSize: 32 << 10, Compression: func() *sstable.CompressionProfile { return sstable.NoCompression }}
+	db, err := pebble.Open(o.Dir, options)
+	if err != nil {
+		return nil, classify(o.Dir, err)
+	}
+	s := &Store{db: db, dir: o.Dir}
+	s.closing, s.cancel = context.WithCancel(context.Background())
+	return s, nil
+}
+
+func classify(dir string, err error) error {
+	if pebble.IsCorruptionError(err) {
+		if info := pebble.ExtractDataCorruptionInfo(err); info != nil {
+			dir = info.Path
+		}
+		return disk.Damaged(dir, "a checksum does not match, or a file is missing: %v", err)
+	}
+	return fmt.Errorf("state store %s: %w", dir, err)
+}
+
+// Create makes a store that holds rows, durably, in a directory that does not exist, and closes it.
+func Create(o Options, rows wire.Rows) (err error) {
+	if err := disk.MakeDir(o.FS, o.Dir); err != nil {
+		return err
+	}
+	s, err := open(o, true)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, s.Close()) }()
+	batch := s.NewBatch()
+	for row, err := range rows {
+		if err != nil {
+			return err
+		}
+		if batch.Add(row); batch.Bytes() >= BatchBytesMax {
+			if err := batch.commit(); err != nil {
+				return err
+			}
+		}
+	}
+	if err := batch.commit(); err != nil {
+		return err
+	}
+	return s.Flush()
+}
+
+// use keeps the store open until done is called.
+func (s *Store) use() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closing.Err() != nil {
+		return ErrClosed
+	}
+	s.users.Add(1)
+	return nil
+}
+
+func (s *Store) done() { s.users.Done() }
+
+// Flush returns once every batch committed before the call is durable.
+func (s *Store) Flush() error {
+	if err := s.use(); err != nil {
+		return err
+	}
+	defer s.done()
+	flushed, err := s.db.AsyncFlush()
+	if err != nil {
+		return err
+	}
+	select {
+	case <-flushed:
+		return nil
+	case <-s.closing.Done():
+		return ErrClosed
+	}
+}
+
+// Close ends the calls under way and closes the store. It does not flush.
+func (s *Store) Close() error {
+	s.mu.Lock()
+	closed := s.closing.Err() != nil
+	s.cancel()
+	s.mu.Unlock()
+	if closed {
+		return nil
+	}
+	s.users.Wait()
+	return s.db.Close()
+}
+
+type pebbleLogger Options
+
+func (l pebbleLogger) Infof(format string, args ...any) { l.Logger.Debug(fmt.Sprintf(format, args...)) }
+
+func (l pebbleLogger) Errorf(format string, args ...any) { l.Logger.Warn(fmt.Sprintf(format, args...)) }
+
+// Fatalf must not return: Pebble goes on as if the failed write had succeeded.
+func (l pebbleLogger) Fatalf(format string, args ...any) {
+	l.Failed(fmt.Errorf("state store %s: %s", l.Dir, fmt.Sprintf(format, args...)))
+	select {}
+}

@@ -1,0 +1,114 @@
+package wal
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"strconv"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"github.com/cockroachdb/pebble/v2/vfs/atomicfs"
+
+	"github.com/plinthdb/plinth/internal/disk"
+)
+
+// headMarker names the file that holds a lane's newest segment number. Without it, a log whose
+// newest segment was deleted would look like a whole, shorter log.
+const headMarker = "head"
+
+// A lane is the segments in one directory. It syncs each record before it writes the next, so
+// only its last record can be torn. It never appends to a segment of an earlier run.
+type lane struct {
+	fs           disk.FS
+	dir          string
+	log, number  uint64
+	segmentBytes int
+
+	segments []segment // oldest first
+	file     vfs.File  // the newest segment, once this run has made one
+	salt     uint32
+	offset   int
+	buffer   []byte // the record to write
+}
+
+type segment struct{ number, lastSeq uint64 }
+
+func segmentName(number uint64) string { return fmt.Sprintf("%016d.log", number) }
+
+func (l *lane) path(number uint64) string { return l.fs.PathJoin(l.dir, segmentName(number)) }
+
+func (l *lane) head() uint64 {
+	if len(l.segments) == 0 {
+		return 0
+	}
+	return l.segments[len(l.segments)-1].number
+}
+
+// write makes the record in l.buffer durable, and then removes the segments that it makes needless.
+func (l *lane) write(seq, keepFrom uint64) error {
+	if l.offset > segmentHeaderBytes && l.offset+len(l.buffer) > l.segmentBytes {
+		if err := l.roll(seq); err != nil {
+			return err
+		}
+	}
+	seal(l.buffer, l.salt, l.offset)
+	if _, err := l.file.WriteAt(l.buffer, int64(l.offset)); err != nil {
+		return fmt.Errorf("write %s: %w", l.path(l.head()), err)
+	}
+	if err := l.file.SyncData(); err != nil {
+		return fmt.Errorf("sync %s: %w", l.path(l.head()), err)
+	}
+	l.offset += len(l.buffer)
+	l.segments[len(l.segments)-1].lastSeq = seq
+	if cap(l.buffer) > l.segmentBytes/4 {
+		l.buffer = nil
+	}
+	for l.needless(keepFrom) {
+		if err := l.fs.Remove(l.path(l.segments[0].number)); err != nil {
+			return err
+		}
+		l.segments = l.segments[1:]
+	}
+	return nil
+}
+
+func (l *lane) needless(keepFrom uint64) bool {
+	return len(l.segments) > 1 && l.segments[0].lastSeq < keepFrom
+}
+
+// roll starts a new segment. It gets its whole size at once, which spares each sync a change of metadata.
+func (l *lane) roll(firstSeq uint64) error {
+	header := segmentHeader{salt: rand.Uint32(), log: l.log, lane: l.number, number: l.head() + 1, firstSeq: firstSeq}
+	file, err := l.fs.Create(l.path(header.number), vfs.WriteCategoryUnspecified)
+	if err != nil {
+		return err
+	}
+	_ = file.Preallocate(0, int64(l.segmentBytes)) // not every file system can
+	_, errEnd := file.WriteAt([]byte{0}, int64(l.segmentBytes-1))
+	_, errHeader := file.WriteAt(header.encode(), 0)
+	if err = errors.Join(errEnd, errHeader, file.Sync(), disk.SyncDir(l.fs, l.dir)); err == nil {
+		err = l.markHead(header.number)
+	}
+	if err != nil {
+		return errors.Join(fmt.Errorf("create %s: %w", l.path(header.number), err), file.Close())
+	}
+	err = l.close()
+	l.file, l.salt, l.offset = file, header.salt, segmentHeaderBytes
+	l.segments = append(l.segments, segment{number: header.number})
+	return err
+}
+
+func (l *lane) markHead(number uint64) error {
+	marker, _, err := atomicfs.LocateMarker(l.fs, l.dir, headMarker)
+	if err != nil {
+		return err
+	}
+	return errors.Join(marker.Move(strconv.FormatUint(number, 10)), marker.RemoveObsolete(), marker.Close())
+}
+
+func (l *lane) close() error {
+	if l.file == nil {
+		return nil
+	}
+	return l.file.Close()
+}

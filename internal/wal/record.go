@@ -1,0 +1,143 @@
+package wal
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"hash/crc32"
+
+	"go.etcd.io/raft/v3/raftpb"
+)
+
+// A segment is a header, then records at multiples of alignment, then zeros. Numbers are
+// little-endian, and each checksum is a CRC-32C.
+//
+//	segment header  checksum:4 salt:4 magic:8 log:8 lane:8 segment:8 firstSeq:8
+//	record header   checksum:4 payloadChecksum:4 payloadLength:8 seq:8
+//	payload         term:8 vote:8 commit:8 generation:8 keepFrom:8 head0:8 head1:8 firstIndex:8 entry...
+//	entry           term:uvarint type:1 length:uvarint data
+//
+// A record header's checksum is seeded with the segment's random salt and the record's offset,
+// so that a stored value cannot pass for a record.
+const (
+	segmentHeaderBytes = 48
+	recordHeaderBytes  = 24
+	payloadFixedBytes  = 64
+	alignment          = 8
+	magic              = "plinthlg"
+)
+
+var (
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+	le         = binary.LittleEndian
+)
+
+// State is what a member must remember beside its entries. Every record repeats it, so that
+// any record may be the first one left after a cut.
+type State struct {
+	Term, Vote, Commit uint64
+	// Generation names the state store that the entries follow. Installing a snapshot starts a
+	// new one, and the record that first names it is the moment of the switch.
+	Generation uint64
+}
+
+// A record is one group commit.
+type record struct {
+	seq uint64 // counts records across segments and lanes, from 1
+	State
+	keepFrom uint64 // the first record that recovery needs
+	// heads holds a lower bound on each lane's newest segment, or zero for a lane not in use.
+	// It is how one directory shows that the other is missing or stale.
+	heads   [2]uint64
+	entries []*raftpb.Entry // consecutive; they replace any earlier entry from their first index on
+}
+
+// appendTo appends the record, but for its header's checksum, which seal adds.
+func (r *record) appendTo(b []byte) []byte {
+	start := len(b)
+	b = append(b, make([]byte, recordHeaderBytes)...)
+	var firstIndex uint64
+	if len(r.entries) > 0 {
+		firstIndex = r.entries[0].GetIndex()
+	}
+	for _, n := range [...]uint64{r.Term, r.Vote, r.Commit, r.Generation, r.keepFrom, r.heads[0], r.heads[1], firstIndex} {
+		b = le.AppendUint64(b, n)
+	}
+	for _, e := range r.entries {
+		b = append(binary.AppendUvarint(b, e.GetTerm()), byte(e.GetType()))
+		b = append(binary.AppendUvarint(b, uint64(len(e.Data))), e.Data...)
+	}
+	header, payload := b[start:], b[start+recordHeaderBytes:]
+	le.PutUint32(header[4:], crc32.Checksum(payload, castagnoli))
+	le.PutUint64(header[8:], uint64(len(payload)))
+	le.PutUint64(header[16:], r.seq)
+	return append(b, make([]byte, aligned(len(payload))-len(payload))...)
+}
+
+func aligned(n int) int { return (n + alignment - 1) / alignment * alignment }
+
+func headerChecksum(header []byte, salt uint32, offset int) uint32 {
+	return crc32.Update(salt^uint32(offset), castagnoli, header[4:recordHeaderBytes])
+}
+
+func seal(encoded []byte, salt uint32, offset int) {
+	le.PutUint32(encoded, headerChecksum(encoded, salt, offset))
+}
+
+// payloadAt returns the payload of the record at offset, if a whole and valid one is there.
+func payloadAt(segment []byte, salt uint32, offset int) (seq uint64, payload []byte, ok bool) {
+	rest := segment[min(offset, len(segment)):]
+	if len(rest) < recordHeaderBytes {
+		return 0, nil, false
+	}
+	length := le.Uint64(rest[8:])
+	if length < payloadFixedBytes || length > uint64(len(rest)-recordHeaderBytes) || le.Uint32(rest) != headerChecksum(rest, salt, offset) {
+		return 0, nil, false
+	}
+	payload = rest[recordHeaderBytes:][:length]
+	return le.Uint64(rest[16:]), payload, le.Uint32(rest[4:]) == crc32.Checksum(payload, castagnoli)
+}
+
+var errMalformed = errors.New("malformed entry")
+
+func parseRecord(seq uint64, payload []byte) (record, error) {
+	word := func(i int) uint64 { return le.Uint64(payload[8*i:]) }
+	r := record{seq: seq, State: State{word(0), word(1), word(2), word(3)}, keepFrom: word(4), heads: [2]uint64{word(5), word(6)}}
+	for index, b := word(7), payload[payloadFixedBytes:]; len(b) > 0; index++ {
+		term, n := binary.Uvarint(b)
+		if n <= 0 || n == len(b) {
+			return r, errMalformed
+		}
+		kind := raftpb.EntryType(b[n])
+		b = b[n+1:]
+		length, n := binary.Uvarint(b)
+		if n <= 0 || length > uint64(len(b)-n) {
+			return r, errMalformed
+		}
+		r.entries = append(r.entries, &raftpb.Entry{Index: new(index), Term: new(term), Type: kind.Enum(), Data: bytes.Clone(b[n:][:length])})
+		b = b[n+int(length):]
+	}
+	return r, nil
+}
+
+type segmentHeader struct {
+	salt              uint32
+	log, lane, number uint64
+	firstSeq          uint64 // every earlier record was durable when the segment was made
+}
+
+func (h segmentHeader) encode() []byte {
+	b := append(le.AppendUint32(make([]byte, 4, segmentHeaderBytes), h.salt), magic...)
+	for _, n := range [...]uint64{h.log, h.lane, h.number, h.firstSeq} {
+		b = le.AppendUint64(b, n)
+	}
+	le.PutUint32(b, crc32.Checksum(b[4:], castagnoli))
+	return b
+}
+
+func parseSegmentHeader(b []byte) (h segmentHeader, ok bool) {
+	if len(b) < segmentHeaderBytes || string(b[8:16]) != magic || le.Uint32(b) != crc32.Checksum(b[4:segmentHeaderBytes], castagnoli) {
+		return h, false
+	}
+	return segmentHeader{le.Uint32(b[4:]), le.Uint64(b[16:]), le.Uint64(b[24:]), le.Uint64(b[32:]), le.Uint64(b[40:])}, true
+}
