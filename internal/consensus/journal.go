@@ -1,0 +1,140 @@
+package consensus
+
+import (
+	"slices"
+
+	"go.etcd.io/raft/v3/raftpb"
+)
+
+// A Record is one group commit.
+type Record struct {
+	HardState
+	Entries []*raftpb.Entry // they replace any earlier ones from their first index on
+	// Generation, unless zero, makes the snapshot offered under that number the member's state,
+	// in place of every earlier entry.
+	Generation uint64
+	// Cut is an index below which the log's entries are needed no more.
+	Cut uint64
+}
+
+// recordBytesMax keeps the backlog of a long stall from being written as one record.
+const recordBytesMax = 4 << 20
+
+// A job is one Ready's share of the journal.
+type job struct {
+	HardState
+	entries    []*raftpb.Entry
+	generation uint64
+	mustSync   bool              // false if only the commit index has moved, which is not worth a sync
+	responses  []*raftpb.Message // held until this job and all before it are durable
+	bytes      int64
+}
+
+// A journal queues jobs for the log, and merges those that wait into one record.
+type journal struct {
+	queue []job // the first `writing` are in the record that is being written
+	bytes int64 // of the queue
+
+	busy    bool
+	writing int
+	since   uint64    // when the last record was begun
+	written HardState // in the last record
+	sealed  bool      // the last record holds no entry
+
+	offered    uint64 // the generation of the snapshot that is being stepped
+	installing int    // snapshots in the queue; the applier gets nothing until they are durable
+}
+
+// stalled reports whether the disk has held one record for more than a whole tick.
+func (d *Driver) stalled() bool { return d.journal.busy && d.ticks > d.journal.since+1 }
+
+func (d *Driver) enqueue(j job) {
+	if !j.mustSync && len(d.journal.queue) == 0 {
+		d.respond(j.responses)
+	} else if j.mustSync || len(j.responses) > 0 {
+		j.bytes = entriesBytes(j.entries) + int64(1+len(j.responses))*entryOverhead
+		d.journal.queue, d.journal.bytes = append(d.journal.queue, j), d.journal.bytes+j.bytes
+	}
+}
+
+func (d *Driver) respond(responses []*raftpb.Message) {
+	for _, m := range responses {
+		if m.GetTo() != d.ID {
+			d.host.Send(m)
+			continue
+		}
+		_ = d.node.Step(m)
+		d.released = max(d.released, m.GetSnapshot().GetMetadata().GetIndex())
+	}
+}
+
+// startWrite merges the waiting jobs into a record. A snapshot always starts a record of its own.
+func (d *Driver) startWrite() {
+	q := &d.journal
+	if q.busy || len(q.queue) == 0 {
+		return
+	}
+	record := Record{Generation: q.queue[0].generation, Cut: min(d.progress.Flushed, d.tail.base)}
+	var bytes int64
+	for q.writing = 0; q.writing < len(q.queue) && bytes < recordBytesMax; q.writing++ {
+		j := &q.queue[q.writing]
+		if j.generation != 0 && q.writing > 0 {
+			break
+		}
+		if len(j.entries) > 0 {
+			from := j.entries[0].GetIndex()
+			for len(record.Entries) > 0 && lastIndex(record.Entries) >= from {
+				record.Entries = record.Entries[:len(record.Entries)-1]
+			}
+			record.Entries = append(record.Entries, j.entries...)
+		}
+		record.HardState, bytes = j.HardState, bytes+j.bytes
+	}
+	q.busy, q.since, q.written, q.sealed = true, d.ticks, record.HardState, len(record.Entries) == 0 && record.Generation == 0
+	d.host.Write(record)
+}
+
+// Written reports that the outstanding record is durable.
+func (d *Driver) Written() {
+	q := &d.journal
+	done := q.writing
+	for done < len(q.queue) && !q.queue[done].mustSync {
+		done++
+	}
+	for _, j := range q.queue[:done] {
+		q.bytes -= j.bytes
+		if j.generation != 0 {
+			q.installing--
+			d.host.Apply(Task{Generation: j.generation})
+		}
+		d.respond(j.responses)
+	}
+	q.queue, q.busy, q.writing = slices.Delete(q.queue, 0, done), false, 0
+	d.durable = max(d.durable, d.released)
+	d.ready()
+	d.handCommitted()
+}
+
+// sealIfIdle follows the last entries with a record that vouches for them, so that damage to
+// them cannot pass for a torn write. The record also carries the commit index and the cut.
+func (d *Driver) sealIfIdle() {
+	if q := &d.journal; d.ticks > q.since+1 && (!q.sealed || q.written != d.hard) {
+		d.Seal()
+	}
+}
+
+// Seal queues a record without entries, unless others are waiting.
+func (d *Driver) Seal() {
+	if len(d.journal.queue) == 0 {
+		d.enqueue(job{HardState: d.hard, mustSync: true})
+	}
+}
+
+// beginInstall makes the driver's log start at a snapshot that the library has accepted.
+func (d *Driver) beginInstall(snapshot *raftpb.SnapshotMetadata, j *job) {
+	index := snapshot.GetIndex()
+	d.tail.reset(index, snapshot.GetTerm())
+	d.conf, d.confIndex, d.handed = snapshot.ConfState, index, index
+	j.generation, d.journal.offered = d.journal.offered, 0
+	d.journal.installing++
+}
