@@ -209,7 +209,7 @@ func TestRequestChecks(t *testing.T) {
 	want(t, m.Policy().Read(m.Policy().Identity("u"), []byte("a"), nil), denied)
 }
 
-func TestSpansAgreeWithCheckingEachKey(t *testing.T) {
+func TestKeySetsAgreeWithCheckingEachKey(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	bounds := []string{"\x00", "a", "a\x00", "b", "b\x00", "c", "d"}
 	universe := append([]string{"\x00\x00", "a\x00\x00", "b\x00\x00", "c\x00", "d\x00"}, bounds...)
@@ -232,9 +232,17 @@ func TestSpansAgreeWithCheckingEachKey(t *testing.T) {
 		missing := slices.ContainsFunc(universe, func(key string) bool {
 			return holds(asked, key) && !slices.ContainsFunc(perms, func(p *authpb.Permission) bool { return holds(p, key) })
 		})
-		if merge([]*authpb.Role{{KeyPermission: perms}}, authpb.Permission_READ).cover(asked.Key, asked.RangeEnd) == missing {
+		if newKeySet([]*authpb.Role{{KeyPermission: perms}}, authpb.Permission_READ).cover(asked.Key, asked.RangeEnd) == missing {
 			t.Fatalf("%v in %v: want %t", asked, perms, !missing)
 		}
+	}
+}
+
+func TestBackwardRangeGetsEtcdsAnswer(t *testing.T) {
+	a, c, e := &authpb.Permission{Key: []byte("a")}, &authpb.Permission{Key: []byte("c")}, &authpb.Permission{Key: []byte("e")}
+	set := newKeySet([]*authpb.Role{{KeyPermission: []*authpb.Permission{a, c, e}}}, authpb.Permission_READ)
+	if !set.cover([]byte("e"), []byte("d")) || set.cover([]byte("e"), []byte("b")) {
+		t.Error("etcd allows the range from e to d, and denies the one from e to b")
 	}
 }
 

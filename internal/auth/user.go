@@ -4,11 +4,10 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"slices"
-	"sort"
-	"strings"
 	"sync"
 
 	"go.etcd.io/etcd/api/v3/authpb"
+	"go.etcd.io/etcd/pkg/v3/adt"
 )
 
 // A user is a stored record and what follows from it. It is replaced when it or one of its roles changes.
@@ -17,7 +16,7 @@ type user struct {
 	// credential changes whenever the password is set. It ties a token to the password that earned it,
 	// and reveals nothing, since the hash that it is made from holds a random salt.
 	credential string
-	granted    func() [2]spans // indexed by READ and WRITE; merged on first use
+	granted    func() [2]keySet // indexed by READ and WRITE; built on first use
 }
 
 func newUser(record *authpb.User, roles map[string]*authpb.Role) *user {
@@ -26,8 +25,8 @@ func newUser(record *authpb.User, roles map[string]*authpb.Role) *user {
 		held = append(held, roles[name])
 	}
 	sum := sha256.Sum256(record.Password)
-	return &user{record, hex.EncodeToString(sum[:8]), sync.OnceValue(func() [2]spans {
-		return [2]spans{merge(held, authpb.Permission_READ), merge(held, authpb.Permission_WRITE)}
+	return &user{record, hex.EncodeToString(sum[:8]), sync.OnceValue(func() [2]keySet {
+		return [2]keySet{newKeySet(held, authpb.Permission_READ), newKeySet(held, authpb.Permission_WRITE)}
 	})}
 }
 
@@ -46,52 +45,41 @@ func (u *user) withoutRole(name string) *authpb.User {
 // openEnd, as the end of a range, means every key from its start onward.
 const openEnd = "\x00"
 
-// A span is the keys from start up to, but without, end, which may be openEnd.
-type span struct{ start, end string }
-
-// reaches reports whether the span ends at or after end.
-func (s span) reaches(end string) bool { return s.end == openEnd || end != openEnd && s.end >= end }
-
-// spans are in order, and neither overlap nor touch.
-type spans []span
-
 func validRange(perm *authpb.Permission) bool {
 	key, end := string(perm.Key), string(perm.RangeEnd)
 	return key != "" && (end == "" || end == openEnd || key < end)
 }
 
-// merge returns the keys to which any of the roles gives one kind of access.
-func merge(roles []*authpb.Role, access authpb.Permission_Type) spans {
-	var all, merged spans
+// A keySet is the keys to which a user has one kind of access. It is etcd's own tree, filled in etcd's order:
+// the answer for a range that ends before it starts depends on the tree's shape, and all members must agree on it.
+type keySet struct{ tree adt.IntervalTree }
+
+func newKeySet(roles []*authpb.Role, access authpb.Permission_Type) keySet {
+	tree := adt.NewIntervalTree()
 	for _, role := range roles {
 		for _, perm := range role.GetKeyPermission() {
-			if validRange(perm) && (perm.PermType == access || perm.PermType == authpb.Permission_READWRITE) {
-				s := span{string(perm.Key), string(perm.RangeEnd)}
-				if s.end == "" {
-					s.end = s.start + "\x00"
-				}
-				all = append(all, s)
+			if perm.PermType == access || perm.PermType == authpb.Permission_READWRITE {
+				tree.Insert(interval(perm.Key, perm.RangeEnd), nil)
 			}
 		}
 	}
-	slices.SortFunc(all, func(a, b span) int { return strings.Compare(a.start, b.start) })
-	for _, s := range all {
-		last := len(merged) - 1
-		if last < 0 || merged[last].end != openEnd && merged[last].end < s.start {
-			merged = append(merged, s)
-		} else if !merged[last].reaches(s.end) {
-			merged[last].end = s.end
-		}
-	}
-	return merged
+	return keySet{tree}
 }
 
-// cover reports whether one span holds both key and all keys from there up to end.
-func (ss spans) cover(key, end []byte) bool {
-	after := sort.Search(len(ss), func(i int) bool { return ss[i].start > string(key) })
-	if after == 0 {
-		return false
+// cover reports whether the set holds a key or, if end is not empty, a whole range.
+func (s keySet) cover(key, end []byte) bool {
+	if len(end) == 0 {
+		return s.tree.Intersects(interval(key, end))
 	}
-	s := ss[after-1]
-	return s.end == openEnd || string(key) < s.end && s.reaches(string(end))
+	return s.tree.Contains(interval(key, end))
+}
+
+func interval(key, end []byte) adt.Interval {
+	switch string(end) {
+	case "":
+		return adt.NewBytesAffinePoint(key)
+	case openEnd:
+		return adt.NewBytesAffineInterval(key, nil)
+	}
+	return adt.NewBytesAffineInterval(key, end)
 }
