@@ -53,7 +53,7 @@ func (a *analysis) read(s *source, e *entry) *source {
 		handle(a, s, e)
 		s.isPlinth = strings.HasPrefix(s.Version, "Plinth") || s.Starts == 0 && !e.hasEtcdCaller()
 	}
-	if e.level != "info" && strings.Contains(e.json, "no space left on device") {
+	if strings.Contains(e.text("error"), "no space left on device") {
 		a.alert(causeDiskFull, e.quote("error"))
 	}
 	return s

@@ -135,7 +135,8 @@ func TestVerdictsOnRealLogs(t *testing.T) {
 			equal(t, "skipped", r.Summary.Skipped, 0)
 
 			shown := r.Findings[0].Evidence[0]
-			e, _ := parseEntry(strings.Split(contents(t, shown.File), "\n")[shown.Line-1])
+			var e entry
+			e.parse(strings.Split(contents(t, shown.File), "\n")[shown.Line-1])
 			equal(t, "time of the cited line", shown.Time, e.time)
 
 			text := output(t, "text", "", files...)
@@ -181,6 +182,7 @@ func TestVerdictsOnSingleSigns(t *testing.T) {
 		{"quota", logLine(0, "slow fdatasync", "took", "9s") + logLine(1, "alarm raised", "alarm", "NOSPACE")},
 		{"corruption", logLine(0, "alarm raised", "alarm", "CORRUPT")},
 		{"disk-full", logLine(0, "disk is nearly full")},
+		{"disk-full", logLine(0, "ready to serve client requests") + logLine(1, "failed to save", "error", "write: no space left on device")},
 		{"memory", logLine(0, "memory is nearly full")},
 		{"backlog", logLine(0, "backlog is over its budget")},
 		{"clock-drift", logLine(0, "prober found high clock drift")},

@@ -13,40 +13,45 @@ import (
 const (
 	nameBytesMax  = 100
 	quoteBytesMax = 240
+	fieldsMax     = 256 // read from a line; the start-up line has about 60
 )
 
 // An entry is one JSON line of a log. Its strings point into the line, so
 // whatever outlives it goes through clip.
 type entry struct {
-	json                       string
+	fields                     []field
 	time                       time.Time
 	level, msg, caller, logger string
 	file                       string
 	line                       int
 }
 
-func parseEntry(json string) (entry, bool) {
-	e := entry{json: json}
-	// The validator recurses, and no entry has anywhere near this many brackets.
-	if len(json) > 64<<10 && strings.Count(json, "[")+strings.Count(json, "{") > 64<<10 || !gjson.Valid(json) {
-		return e, false
+type field struct {
+	name  string
+	value gjson.Result
+}
+
+// parse replaces the entry, reusing its memory, and reports whether text begins with one.
+func (e *entry) parse(text string) bool {
+	json := text[:strings.LastIndexByte(text, '}')+1]
+	if !isJSON(json) {
+		return false
 	}
+	clear(e.fields)
+	e.fields = e.fields[:0]
 	gjson.Parse(json).ForEach(func(key, value gjson.Result) bool {
-		switch key.Str {
-		case "level":
-			e.level = value.Str
-		case "ts", "time":
-			e.time = parseTime(value.Str)
-		case "logger":
-			e.logger = value.Str
-		case "caller":
-			e.caller = value.Str
-		case "msg":
-			e.msg = value.Str
-		}
-		return e.msg == "" || e.level == "" || e.time.IsZero()
+		e.fields = append(e.fields, field{key.Str, value})
+		return len(e.fields) < fieldsMax
 	})
-	return e, e.msg != "" && e.level != "" && !e.time.IsZero()
+	e.level, e.msg, e.caller, e.logger = e.text("level"), e.text("msg"), e.text("caller"), e.text("logger")
+	e.time = parseTime(e.text("ts"))
+	return e.msg != "" && e.level != "" && !e.time.IsZero()
+}
+
+// isJSON refuses more brackets than any entry has, since the validator recurses.
+func isJSON(text string) bool {
+	const bracketsMax = 64 << 10
+	return (len(text) <= bracketsMax || strings.Count(text, "[")+strings.Count(text, "{") <= bracketsMax) && gjson.Valid(text)
 }
 
 // parseTime returns the zero time if text is not one.
@@ -83,7 +88,14 @@ func (e *entry) hasEtcdCaller() bool {
 	return e.logger == "raft" || e.logger == "bbolt"
 }
 
-func (e *entry) get(field string) gjson.Result { return gjson.Get(e.json, field) }
+func (e *entry) get(name string) gjson.Result {
+	for i := range e.fields {
+		if e.fields[i].name == name {
+			return e.fields[i].value
+		}
+	}
+	return gjson.Result{}
+}
 
 func (e *entry) text(field string) string { return e.get(field).Str }
 

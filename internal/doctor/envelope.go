@@ -16,6 +16,7 @@ type logFile struct {
 	input
 	analysis *analysis
 	line     int
+	entry    entry              // the one being read
 	sources  map[string]*source // by origin
 	last     *source            // wrote the previous entry
 	partial  map[string][]byte  // by "stdout" or "stderr": the start of a line that the runtime split
@@ -31,8 +32,13 @@ func (f *logFile) readLine(raw []byte) {
 		f.Skipped++
 		return
 	}
-	line := strings.TrimRight(strings.TrimPrefix(string(raw), "\ufeff"), "\r\n")
+	text := strings.TrimSuffix(strings.TrimPrefix(string(raw), "\ufeff"), "\n")
+	for line := range strings.SplitSeq(text, "\r") { // JSON has no bare CR, so one ends a line
+		f.unwrap(line)
+	}
+}
 
+func (f *logFile) unwrap(line string) {
 	// A CRI file's line is "TIME STREAM P|F TEXT", where P marks a part.
 	if _, rest, _ := strings.Cut(line, " "); len(rest) >= 9 && isStream(rest[:6]) {
 		if tag := rest[6:9]; tag == " P " || tag == " F " {
@@ -40,13 +46,12 @@ func (f *logFile) readLine(raw []byte) {
 			return
 		}
 	}
-	if strings.HasPrefix(line, `{"log":`) && gjson.Valid(line) { // Docker's json-file
-		text := gjson.Get(line, "log").Str
-		f.readPart(gjson.Get(line, "stream").Str, text, strings.HasSuffix(text, "\n") || gjson.Valid(text))
-		return
-	}
-	if strings.HasPrefix(line, "{") && strings.Contains(line, `"MESSAGE"`) && gjson.Valid(line) { // journalctl -o json
-		if text := gjson.Get(line, "MESSAGE").Str; text != "" {
+	if strings.HasPrefix(line, "{") && !strings.HasPrefix(line, `{"level"`) && isJSON(line) {
+		if text := gjson.Get(line, "log").Str; text != "" { // Docker's json-file
+			f.readPart(gjson.Get(line, "stream").Str, text, strings.HasSuffix(text, "\n") || isJSON(text))
+			return
+		}
+		if text := gjson.Get(line, "MESSAGE").Str; text != "" { // journalctl -o json
 			line = gjson.Get(line, "_HOSTNAME").Str + " " + text
 		}
 	}
@@ -76,27 +81,40 @@ func (f *logFile) readText(line string) {
 	if strings.TrimSpace(line) == "" {
 		return
 	}
-	start, end := strings.IndexByte(line, '{'), strings.LastIndexByte(line, '}')+1
-	if start < 0 || end <= start {
+	start := strings.IndexByte(line, '{')
+	if start < 0 {
 		f.Skipped++
 		return
 	}
 	origin := originOf(line[:start])
-	e, ok := parseEntry(line[start:end])
-	if again := strings.LastIndex(line[:end], `{"level"`); !ok && again > start {
-		// A line that was cut off runs into the next one.
-		if e, ok = parseEntry(line[again:end]); ok {
-			f.Skipped++
-		}
-	}
 	if f.last != nil && strings.Contains(line[:start], `"`) { // no prefix, but the tail of a cut line
 		origin = f.last.origin
 	}
 	if len(f.sources) >= originsMax && f.sources[origin] == nil {
 		origin = ""
 	}
-	s := f.sources[origin]
-	if !ok || !e.isFromServer(s != nil && s.isPlinth) {
+	if f.entry.parse(line[start:]) {
+		f.readEntry(origin)
+		return
+	}
+	// A line that was cut off, or the last of a file, may run into the next one.
+	for rest := line[start:]; rest != ""; {
+		next := len(rest)
+		if i := strings.Index(rest[1:], `{"level"`); i >= 0 {
+			next = 1 + i
+		}
+		if f.entry.parse(rest[:next]) {
+			f.readEntry(origin)
+		} else {
+			f.Skipped++
+		}
+		rest = rest[next:]
+	}
+}
+
+func (f *logFile) readEntry(origin string) {
+	e, s := &f.entry, f.sources[origin]
+	if !e.isFromServer(s != nil && s.isPlinth) {
 		f.Skipped++
 		return
 	}
@@ -105,7 +123,7 @@ func (f *logFile) readText(line string) {
 	}
 	e.file, e.line = f.Name, f.line
 	f.Entries++
-	f.last = f.analysis.read(s, &e)
+	f.last = f.analysis.read(s, e)
 	f.sources[origin] = f.last
 }
 

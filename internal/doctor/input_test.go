@@ -61,6 +61,8 @@ func TestEveryFormGivesTheSameResult(t *testing.T) {
 		"CRI":                  {laidOut("TIME stderr F LINE"), 0},
 		"journalctl":           {"-- Boot 1f --\n" + laidOut("Dec 25 14:31:NN cp1 etcd[NN]: LINE"), 1},
 		"CRLF and a BOM":       {"\ufeff" + laidOut("LINE\r"), 0},
+		"CR alone":             {strings.ReplaceAll(log, "\n", "\r"), 0},
+		"no newlines":          {strings.ReplaceAll(log, "\n", ""), 0},
 		"blank lines":          {laidOut("  LINE \n"), 0},
 		"no last newline":      {strings.TrimSpace(log), 0},
 		"UTF-16":               {utf16, 0},
@@ -76,7 +78,7 @@ func TestEveryFormGivesTheSameResult(t *testing.T) {
 			return stamp(n) + " stderr P " + l[:50] + "\n" + stamp(n) + " stdout F hello\n" + stamp(n) + " stderr F " + l[50:]
 		}), lines},
 		"Docker in parts": {eachOf(log, func(_ int, l string) string {
-			return `{"log":` + quoted(l[:50]) + `,"stream":"stderr"}` + "\n" + `{"log":` + quoted(l[50:]+"\n") + `,"stream":"stderr"}`
+			return `{"log":` + quoted(l[:50]) + `,"stream":"stderr"}` + "\n" + `{"stream":"stderr","log":` + quoted(l[50:]+"\n") + "}"
 		}), 0},
 		"journalctl -o json": {eachOf(log, func(_ int, l string) string { return `{"_HOSTNAME":"cp1","MESSAGE":` + quoted(l) + "}" }), 0},
 	} {

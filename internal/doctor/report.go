@@ -6,8 +6,6 @@ import (
 	"slices"
 	"strconv"
 	"time"
-
-	"github.com/dustin/go-humanize"
 )
 
 // A report is the diagnosis. Its JSON form is a documented interface.
@@ -181,7 +179,7 @@ func findingOf(surest *share, shares tally) (f finding, matters bool) {
 			}
 		}
 	}
-	if rule.cause == causeDisk && surest.signs[signReadWaited].count > 0 {
+	if rule.cause == causeDisk && rule.certainty > possible && surest.signs[signReadWaited].count > 0 {
 		f.Reasoning += " The slow reads are an effect: they queued behind the writes."
 	}
 	if !f.Inferred && inferred > 0 {
@@ -219,5 +217,3 @@ func short(d time.Duration) string {
 	}
 	return d.Round(time.Second).String()
 }
-
-func byteSize(n int64) string { return humanize.Bytes(uint64(max(0, n))) }

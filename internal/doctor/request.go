@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"cmp"
+	"strconv"
 	"strings"
 	"time"
 )
@@ -144,7 +145,7 @@ func (a *analysis) readStats(s *source, e *entry) {
 	}
 	r.start = cmp.Or(parseTime(e.text("start time")), e.time.Add(-took))
 	r.end = r.start.Add(took)
-	r.line = e.quoteAs("request stats " + method + " " + short(took) + ", " + byteSize(r.bytes) + ": " + r.key)
+	r.line = e.quoteAs("request stats " + method + " " + short(took) + ", " + strconv.FormatInt(r.bytes, 10) + " bytes: " + r.key)
 	r.sizeLine = r.line
 	a.addRequest(s, r)
 }
