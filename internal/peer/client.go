@@ -104,15 +104,15 @@ func (c *Client) do(ctx context.Context, method, peerURL, path string, header ht
 		return nil, fmt.Errorf("%s: %w", peer.Redacted(), err)
 	}
 	if resp.StatusCode != http.StatusOK && resp.StatusCode != http.StatusNoContent {
-		text, _ := readBody(resp, maxSmallBody) // the status stands without it
+		text, _ := readBody(resp.Body, maxSmallBody) // the status stands without it
+		_ = resp.Body.Close()
 		return nil, fmt.Errorf("%s: %w", peer.Redacted(), &refusal{resp.StatusCode, strings.TrimSpace(string(text))})
 	}
 	return resp, nil
 }
 
-func readBody(resp *http.Response, limit int64) ([]byte, error) {
-	defer func() { _ = resp.Body.Close() }()
-	b, err := io.ReadAll(io.LimitReader(resp.Body, limit+1))
+func readBody(body io.Reader, limit int64) ([]byte, error) {
+	b, err := io.ReadAll(io.LimitReader(body, limit+1))
 	if int64(len(b)) > limit {
 		return nil, fmt.Errorf("the peer's answer is over the limit of %d bytes", limit)
 	}
@@ -136,7 +136,8 @@ func (c *Client) call(ctx context.Context, peerURL string, r call) (http.Header,
 	if err != nil {
 		return nil, err
 	}
-	answer, err := readBody(resp, r.limit)
+	defer func() { _ = resp.Body.Close() }()
+	answer, err := readBody(resp.Body, r.limit)
 	if err == nil {
 		err = r.decode(answer)
 	}

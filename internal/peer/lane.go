@@ -142,8 +142,9 @@ func (q *lane) send(batch []*raftpb.Message) {
 		q.abortPost = cancel
 		q.mu.Unlock()
 		err := q.link.post(ctx, m)
+		aborted := ctx.Err() != nil
 		cancel()
-		if _, answered := errors.AsType[*refusal](err); answered {
+		if _, answered := errors.AsType[*refusal](err); answered || aborted && err != nil {
 			q.link.lose(1)
 		} else if err != nil {
 			q.link.lose(len(batch) - i) // the rest would each wait as long, and grow stale

@@ -234,9 +234,10 @@ func (l *link) probe() {
 		ctx, cancel := context.WithTimeout(l.ctx, streamPatience)
 		start := time.Now()
 		if resp, err := l.do(ctx, http.MethodGet, pathProbe, nil); err == nil {
-			if _, err := readBody(resp, maxSmallBody); err == nil {
+			if _, err := readBody(resp.Body, maxSmallBody); err == nil {
 				l.t.metrics.roundTrip.WithLabelValues(l.id.String()).Observe(time.Since(start).Seconds())
 			}
+			_ = resp.Body.Close()
 		}
 		cancel()
 	}
