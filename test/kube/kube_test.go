@@ -133,7 +133,7 @@ type event struct {
 
 // watch opens a watch on ConfigMaps and returns a function that waits for its next event.
 func (k *ControlPlane) watch(t *testing.T, query string) (next func() event) {
-	response, err := k.client.Get(k.url + configMaps + "?watch=1&" + query) //nolint:bodyclose // closed with the test
+	response, err := k.client.Get(k.url + configMaps + "?watch=1&" + query)
 	harness.Check(t, err)
 	t.Cleanup(func() { _ = response.Body.Close() })
 	events := json.NewDecoder(response.Body)
