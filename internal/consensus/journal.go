@@ -39,6 +39,7 @@ type journal struct {
 	writing int
 	since   uint64    // when the last record was begun
 	written HardState // in the last record
+	cut     uint64    // in the last record
 	sealed  bool      // the last record holds no entry
 
 	offered    uint64 // the generation of the snapshot that is being stepped
@@ -74,7 +75,7 @@ func (d *Driver) startWrite() {
 	if q.busy || len(q.queue) == 0 {
 		return
 	}
-	record := Record{Generation: q.queue[0].generation, Cut: min(d.progress.Flushed, d.tail.base)}
+	record := Record{Generation: q.queue[0].generation, Cut: d.cut()}
 	var bytes int64
 	for q.writing = 0; q.writing < len(q.queue) && bytes < recordBytesMax; q.writing++ {
 		j := &q.queue[q.writing]
@@ -90,9 +91,13 @@ func (d *Driver) startWrite() {
 		}
 		record.HardState, bytes = j.HardState, bytes+j.bytes
 	}
-	q.busy, q.since, q.written, q.sealed = true, d.ticks, record.HardState, len(record.Entries) == 0 && record.Generation == 0
+	q.busy, q.since, q.written, q.cut = true, d.ticks, record.HardState, record.Cut
+	q.sealed = len(record.Entries) == 0 && record.Generation == 0
 	d.host.Write(record)
 }
+
+// cut spares what is still in memory too, so that followers can be caught up after a restart.
+func (d *Driver) cut() uint64 { return min(d.progress.Flushed, d.tail.base) }
 
 // Written reports that the outstanding record is durable.
 func (d *Driver) Written() {
@@ -118,7 +123,7 @@ func (d *Driver) Written() {
 // sealIfIdle follows the last entries with a record that vouches for them, so that damage to
 // them cannot pass for a torn write. The record also carries the commit index and the cut.
 func (d *Driver) sealIfIdle() {
-	if q := &d.journal; d.ticks > q.since+1 && (!q.sealed || q.written != d.hard) {
+	if q := &d.journal; d.ticks > q.since+1 && (!q.sealed || q.written != d.hard || q.cut != d.cut()) {
 		d.Seal()
 	}
 }

@@ -39,6 +39,9 @@ func (s *Store) Compact(rev wire.Revision, edits *wire.Edits) error {
 // may be, since readers learn from the view that history is going.
 func (s *Store) NeedsSweep() bool { return s.sweep.done < s.View().Compacted }
 
+// Swept returns the last compaction that has been swept whole.
+func (s *Store) Swept() wire.Revision { return s.sweep.done }
+
 // Sweep takes a compaction through at most limit keys, so that writes need not wait for all of it.
 // It returns nil until it reaches the last key. Call it only while NeedsSweep is true.
 func (s *Store) Sweep(limit int) *Purge {

@@ -2,6 +2,7 @@ package store
 
 import (
 	"bytes"
+	"context"
 	"errors"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -26,7 +27,7 @@ func (s *Store) Get(at wire.RevisionKey) ([]byte, error) {
 	if errors.Is(err, pebble.ErrNotFound) {
 		return nil, nil
 	} else if err != nil {
-		return nil, classify(s.dir, err)
+		return nil, s.classify(err)
 	}
 	return bytes.Clone(value), closer.Close()
 }
@@ -43,7 +44,7 @@ func (s *Store) Scan(from, to wire.Revision, visit func(wire.RevisionKey, []byte
 		}
 		at, err := wire.ParseRevisionKey(row.Key)
 		if err != nil {
-			return disk.Damaged(s.dir, "%v", err)
+			return disk.Damaged(s.options.Dir, "%v", err)
 		}
 		if !visit(at, row.Value) {
 			break
@@ -71,22 +72,22 @@ func (s *Store) iterate(from, to []byte, visit func(wire.Row) bool) error {
 	defer s.done()
 	it, err := s.db.NewIter(&pebble.IterOptions{LowerBound: from, UpperBound: to})
 	if err != nil {
-		return classify(s.dir, err)
+		return s.classify(err)
 	}
 	defer func() { _ = it.Close() }() // it would repeat it.Error
 	for it.First(); it.Valid(); it.Next() {
 		value, err := it.ValueAndErr()
 		switch {
 		case err != nil:
-			return classify(s.dir, err)
+			return s.classify(err)
 		case s.closing.Err() != nil:
-			return ErrClosed
+			return context.Cause(s.closing)
 		case !visit(wire.Row{Bucket: wire.Bucket(it.Key()[0]), Key: it.Key()[1:], Value: value}):
 			return nil
 		}
 	}
 	if err := it.Error(); err != nil {
-		return classify(s.dir, err)
+		return s.classify(err)
 	}
 	return nil
 }

@@ -27,20 +27,21 @@ type Options struct {
 	FS     disk.FS
 	Dir    string
 	Logger *slog.Logger
-	// Failed is told of damage or a failed disk met in the background. The member must then stop.
+	// Failed, if set, is told of damage or a failed disk met in the background. The member must then stop.
 	Failed   func(error)
 	ReadOnly bool
 }
 
 // A Store is one state directory. It is safe for concurrent use.
 type Store struct {
-	db  *pebble.DB
-	dir string
+	db      *pebble.DB
+	options Options
 
 	mu      sync.Mutex
-	users   sync.WaitGroup // calls under way, which Close waits for
-	closing context.Context
-	cancel  context.CancelFunc
+	users   sync.WaitGroup  // calls under way, which Close waits for
+	closing context.Context // ends, with the cause, when the store is closed or has failed
+	cancel  context.CancelCauseFunc
+	closed  bool
 
 	garbage int64 // bytes purged since the last rewrite; Purge's own
 }
@@ -54,16 +55,22 @@ var keyBucket = pebble.KeyRange{Start: []byte{byte(wire.BucketKey)}, End: []byte
 func Open(o Options) (*Store, error) { return open(o, false) }
 
 func open(o Options, create bool) (*Store, error) {
+	s := &Store{options: o}
+	s.closing, s.cancel = context.WithCancelCause(context.Background())
 	options := &pebble.Options{
 		FS: o.FS, ReadOnly: o.ReadOnly, ErrorIfNotExists: !create, ErrorIfExists: create,
 		FormatMajorVersion: pebble.FormatTableFormatV6, // pinned: raising it is a change of Plinth's format
 		DisableWAL:         true,
-		Logger:             pebbleLogger(o),
+		Logger:             pebbleLogger{s},
 		EventListener: &pebble.EventListener{
 			DataCorruption: func(info pebble.DataCorruptionInfo) {
-				o.Failed(disk.Damaged(info.Path, "a checksum does not match: %v", info.Details))
+				s.fail(disk.Damaged(info.Path, "a checksum does not match: %v", info.Details))
 			},
-			BackgroundError: func(err error) { o.Failed(classify(o.Dir, err)) },
+			BackgroundError: func(err error) {
+				if !errors.Is(err, pebble.ErrCancelledCompaction) {
+					s.fail(s.classify(err))
+				}
+			},
 		},
 		// Current values are in the index, so the cache serves only reads of old revisions.
 		CacheSize: 8 << 20, MemTableSize: 8 << 20, MemTableStopWritesThreshold: 3,
@@ -71,20 +78,27 @@ func open(o Options, create bool) (*Store, error) {
 		// their files do not overlap, so there is little to gain from merging them early.
 		L0CompactionThreshold: 4, L0StopWritesThreshold: 1000,
 	}
-	options.Experimental.SpanPolicyFunc = pebble.MakeStaticSpanPolicyFunc(pebble.DefaultComparer.Compare, keyBucket, pebble.SpanPolicy{PreferFastCompression: true})
+	options.Experimental.SpanPolicyFunc = pebble.MakeStaticSpanPolicyFunc(pebble.DefaultComparer.Compare, keyBucket, pebble.SpanPolicy{DisableValueSeparationBySuffix: true})
 	options.Experimental.ReadSamplingMultiplier = -1
 	options.TargetFileSizes[0] = 16 << 20
 	options.Levels[0] = pebble.LevelOptions{BlockSize: 32 << 10, Compression: func() *sstable.CompressionProfile { return sstable.NoCompression }}
-	db, err := pebble.Open(o.Dir, options)
-	if err != nil {
-		return nil, classify(o.Dir, err)
+	var err error
+	if s.db, err = pebble.Open(o.Dir, options); err != nil {
+		return nil, s.classify(err)
 	}
-	s := &Store{db: db, dir: o.Dir}
-	s.closing, s.cancel = context.WithCancel(context.Background())
 	return s, nil
 }
 
-func classify(dir string, err error) error {
+// fail ends every call under way. Pebble would retry a failed flush, and so its sync, for ever.
+func (s *Store) fail(err error) {
+	s.cancel(err)
+	if s.options.Failed != nil {
+		s.options.Failed(err)
+	}
+}
+
+func (s *Store) classify(err error) error {
+	dir := s.options.Dir
 	if pebble.IsCorruptionError(err) {
 		if info := pebble.ExtractDataCorruptionInfo(err); info != nil {
 			dir = info.Path
@@ -126,7 +140,7 @@ func (s *Store) use() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closing.Err() != nil {
-		return ErrClosed
+		return context.Cause(s.closing)
 	}
 	s.users.Add(1)
 	return nil
@@ -146,17 +160,17 @@ func (s *Store) Flush() error {
 	}
 	select {
 	case <-flushed:
-		return nil
 	case <-s.closing.Done():
-		return ErrClosed
 	}
+	return context.Cause(s.closing)
 }
 
 // Close ends the calls under way and closes the store. It does not flush.
 func (s *Store) Close() error {
 	s.mu.Lock()
-	closed := s.closing.Err() != nil
-	s.cancel()
+	closed := s.closed
+	s.closed = true
+	s.cancel(ErrClosed)
 	s.mu.Unlock()
 	if closed {
 		return nil
@@ -165,14 +179,21 @@ func (s *Store) Close() error {
 	return s.db.Close()
 }
 
-type pebbleLogger Options
+type pebbleLogger struct{ *Store }
 
-func (l pebbleLogger) Infof(format string, args ...any) { l.Logger.Debug(fmt.Sprintf(format, args...)) }
+func (l pebbleLogger) Infof(format string, args ...any) {
+	l.options.Logger.Debug(fmt.Sprintf(format, args...))
+}
 
-func (l pebbleLogger) Errorf(format string, args ...any) { l.Logger.Warn(fmt.Sprintf(format, args...)) }
+func (l pebbleLogger) Errorf(format string, args ...any) {
+	l.options.Logger.Warn(fmt.Sprintf(format, args...))
+}
 
-// Fatalf must not return: Pebble goes on as if the failed write had succeeded.
+// Fatalf must not return: Pebble would go on as if the failed write had succeeded.
 func (l pebbleLogger) Fatalf(format string, args ...any) {
-	l.Failed(fmt.Errorf("state store %s: %s", l.Dir, fmt.Sprintf(format, args...)))
+	err := l.classify(fmt.Errorf(format, args...))
+	if l.fail(err); l.options.Failed == nil {
+		panic(err)
+	}
 	select {}
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"context"
 	"slices"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -51,7 +52,7 @@ func (b *Batch) commit() error {
 	}
 	defer b.store.done()
 	if err := b.batch.Commit(pebble.NoSync); err != nil {
-		return classify(b.store.dir, err)
+		return b.store.classify(err)
 	}
 	b.batch.Reset()
 	return nil
@@ -91,9 +92,9 @@ func (s *Store) Reclaim(rev wire.Revision, liveBytes int64) error {
 	s.garbage = 0
 	err := s.db.Compact(s.closing, keyBucket.Start, keyRow(wire.RevisionKey{Rev: rev + 1}), false)
 	if s.closing.Err() != nil {
-		return ErrClosed
+		return context.Cause(s.closing)
 	} else if err != nil {
-		return classify(s.dir, err)
+		return s.classify(err)
 	}
 	return nil
 }

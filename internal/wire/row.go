@@ -116,3 +116,17 @@ func ParseRevisionKey(b []byte) (RevisionKey, error) {
 	}
 	return RevisionKey{Revision(binary.BigEndian.Uint64(b)), binary.BigEndian.Uint32(b[13:]), tombstone}, nil
 }
+
+// AtPosition returns rows that say that they stand at the given log index and term. The two rows
+// that say so come last, out of order, which suits only a store that sorts.
+func AtPosition(rows Rows, index, term uint64) Rows {
+	return func(yield func(Row, error) bool) {
+		for row, err := range rows {
+			if !yield(row, err) || err != nil {
+				return
+			}
+		}
+		_ = yield(Row{Bucket: BucketMeta, Key: []byte(MetaIndex), Value: Uint64(index)}, nil) &&
+			yield(Row{Bucket: BucketMeta, Key: []byte(MetaTerm), Value: Uint64(term)}, nil)
+	}
+}

@@ -1,0 +1,117 @@
+package datadir
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"slices"
+	"strings"
+
+	"go.etcd.io/raft/v3/raftpb"
+
+	"github.com/plinthdb/plinth/internal/disk"
+	"github.com/plinthdb/plinth/internal/store"
+	"github.com/plinthdb/plinth/internal/wal"
+	"github.com/plinthdb/plinth/internal/wire"
+)
+
+// A new state is built in stagingName, and renamed to readyName once it is whole and durable.
+const (
+	stagingName = "plinth.new"
+	readyName   = "plinth.ready"
+)
+
+const guardText = `This data directory belongs to Plinth, whose state is in the directory plinth beside this file.
+etcd would take the directory for an empty one, or for what it held before. This file stands where
+etcd's own directory would, so that etcd fails instead. Do not remove it.
+To go back to etcd, run "plinth snapshot save" and restore that snapshot.
+`
+
+// A Seed is what a member starts from.
+type Seed struct {
+	Cluster, Member    wire.ID
+	Rows               wire.Rows // nil for none
+	Term, Vote, Commit uint64
+	Entries            []*raftpb.Entry // those after the index at which the rows stand
+}
+
+// Create gives a directory of kind Empty or Etcd its first state. A crash leaves it as it was, or
+// done. etcd's files, and any earlier state of Plinth's, are set aside unchanged.
+func (d *Dir) Create(seed Seed, logger *slog.Logger) error {
+	if err := d.discardStaging(); err != nil {
+		return Explain(err)
+	}
+	if names, _ := d.FS.List(d.WAL); d.WAL != "" && !d.exists(d.top(guardName)) &&
+		slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, logPrefix) || strings.HasSuffix(name, ".wal") }) {
+		return fmt.Errorf("%s is empty, but %s holds a log: mount the member's data directory or, to start empty, clear the log's too", d.Data, d.WAL)
+	}
+	id := Identity{Format: Format, Cluster: seed.Cluster, Member: seed.Member, Log: wire.ID(rand.Uint64())}
+	id.Checksum = id.sum()
+	if err := d.stage(id, seed, logger); err != nil {
+		return errors.Join(Explain(err), d.discardStaging())
+	}
+	if err := disk.Rename(d.FS, d.top(stagingName), d.top(readyName)); err != nil {
+		return err
+	}
+	d.Identity = id
+	return d.commit()
+}
+
+func (d *Dir) stage(id Identity, seed Seed, logger *slog.Logger) error {
+	const generation = 1
+	staging := d.top(stagingName)
+	if err := disk.MakeDir(d.FS, staging); err != nil {
+		return err
+	}
+	text, _ := json.Marshal(id) // numbers always encode
+	if err := disk.WriteFile(d.FS, d.FS.PathJoin(staging, identityName), append(text, '\n')); err != nil {
+		return err
+	}
+	if seed.Rows == nil {
+		seed.Rows = func(func(wire.Row, error) bool) {}
+	}
+	if err := store.Create(store.Options{FS: d.FS, Dir: d.stateIn(staging, generation), Logger: logger}, seed.Rows); err != nil {
+		return err
+	}
+	return wal.Create(d.logIn(staging, id.Log), wal.State{Term: seed.Term, Vote: seed.Vote, Commit: seed.Commit, Generation: generation}, seed.Entries)
+}
+
+func (d *Dir) discardStaging() (err error) {
+	for _, name := range []string{stagingName, readyName} {
+		if id, errID := d.readIdentity(d.top(name)); errID == nil {
+			err = errors.Join(err, d.FS.RemoveAll(d.logIn(d.top(name), id.Log).Dir))
+		}
+		err = errors.Join(err, d.FS.RemoveAll(d.top(name)))
+	}
+	return errors.Join(err, disk.SyncDir(d.FS, d.Data))
+}
+
+// commit puts the ready state in place. Each step may be repeated.
+func (d *Dir) commit() error {
+	if err := d.setAside(homeName, "plinth.replaced"); err != nil {
+		return err
+	}
+	if guard, err := d.FS.Stat(d.top(guardName)); err == nil && guard.IsDir() {
+		if err := d.setAside(guardName, "member.imported"); err != nil {
+			return err
+		}
+	}
+	if err := disk.WriteFile(d.FS, d.top(guardName), []byte(guardText)); err != nil {
+		return err
+	}
+	return disk.Rename(d.FS, d.top(readyName), d.home)
+}
+
+// setAside renames an entry, if there is one, to a name that is free.
+func (d *Dir) setAside(name, newName string) error {
+	if !d.exists(d.top(name)) {
+		return nil
+	}
+	free := newName
+	for n := 2; d.exists(d.top(free)); n++ {
+		free = fmt.Sprintf("%s.%d", newName, n)
+	}
+	return disk.Rename(d.FS, d.top(name), d.top(free))
+}

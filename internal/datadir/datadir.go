@@ -1,0 +1,205 @@
+// Package datadir owns the layout of a data directory: its lock, its format version, whose it is,
+// and how a new state takes the place of an old one in a single step.
+//
+//	member             a regular file, on which etcd refuses to start
+//	plinth.lock
+//	plinth/identity    the format version and the IDs
+//	plinth/log/        or, with --wal-dir, plinth-LOGID/ in that directory
+//	plinth/state-N/    the state store; the log says which N
+//	plinth/scratch/    snapshots on their way in or out
+package datadir
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"io/fs"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/plinthdb/plinth/internal/disk"
+	"github.com/plinthdb/plinth/internal/wal"
+	"github.com/plinthdb/plinth/internal/wire"
+)
+
+// Format is the version of everything under plinth/. A release opens every earlier one.
+const Format = 1
+
+const (
+	guardName    = "member"
+	homeName     = "plinth"
+	identityName = "identity"
+	statePrefix  = "state-"
+)
+
+// Paths say where a member's files are.
+type Paths struct {
+	FS       disk.FS
+	Data     string
+	WAL      string // empty: inside Data
+	Failover string // empty: none
+}
+
+// An Identity says whose a data directory is.
+type Identity struct {
+	Format   int     `json:"format"`
+	Cluster  wire.ID `json:"cluster"`
+	Member   wire.ID `json:"member"`
+	Log      wire.ID `json:"log"` // random; ties the log's directories to this one
+	Checksum uint32  `json:"checksum"`
+}
+
+func (id Identity) sum() uint32 {
+	return crc32.ChecksumIEEE(fmt.Append(nil, id.Format, id.Cluster, id.Member, id.Log))
+}
+
+// A Dir is a data directory that this process holds.
+type Dir struct {
+	Paths
+	Identity // set by Open or Create
+	lock     io.Closer
+	home     string
+}
+
+// Lock takes a data directory, and makes it if there is none.
+func Lock(paths Paths) (*Dir, error) {
+	d := &Dir{Paths: paths, home: paths.FS.PathJoin(paths.Data, homeName)}
+	if _, err := d.FS.Stat(d.Data); errors.Is(err, fs.ErrNotExist) {
+		if err := disk.MakeDir(d.FS, d.Data); err != nil {
+			return nil, Explain(err)
+		}
+	}
+	var err error
+	if d.lock, err = d.FS.Lock(d.top("plinth.lock")); errors.As(err, new(*fs.PathError)) {
+		return nil, Explain(err)
+	} else if err != nil {
+		return nil, fmt.Errorf("another process is using the data directory %s: stop it, or give this member a directory of its own (%w)", d.Data, err)
+	}
+	return d, nil
+}
+
+// Explain adds what to do about it to an error that a directory's owner, mode or mount has caused.
+func Explain(err error) error {
+	switch {
+	case errors.Is(err, fs.ErrPermission):
+		return fmt.Errorf("%w; the member's directories and all in them must be writable by the user that runs it: check their owner and mode", err)
+	case errors.Is(err, syscall.EROFS):
+		return fmt.Errorf("%w; mount the member's directories read-write", err)
+	}
+	return err
+}
+
+// Close gives the directory up.
+func (d *Dir) Close() error { return d.lock.Close() }
+
+func (d *Dir) top(name string) string { return d.FS.PathJoin(d.Data, name) }
+
+// A Kind is what a data directory holds.
+type Kind int
+
+// The kinds.
+const (
+	Empty Kind = iota
+	Plinth
+	// Etcd is etcd's files. They outrank any of Plinth's beside them, which an operator has restored over.
+	Etcd
+)
+
+// Kind looks at the directory, after finishing a Create that a crash cut short in its last steps.
+func (d *Dir) Kind() (Kind, error) {
+	guard, err := d.FS.Stat(d.top(guardName))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return 0, Explain(err)
+	}
+	switch guarded := err == nil; {
+	case guarded && guard.IsDir():
+		return Etcd, nil
+	case d.exists(d.top(readyName)):
+		return Plinth, d.commit()
+	case !d.exists(d.home) && guarded:
+		return 0, fmt.Errorf("%s has held a member, but %s is gone: restore a snapshot or, to start empty, remove %s too", d.Data, d.home, d.top(guardName))
+	case !d.exists(d.home):
+		return Empty, nil
+	case !guarded:
+		return 0, fmt.Errorf("%s has been removed, but Plinth's state is in %s: to start empty remove that too; "+
+			"to keep the state, put back an empty file in its place", d.top(guardName), d.home)
+	}
+	return Plinth, nil
+}
+
+func (d *Dir) exists(path string) bool {
+	_, err := d.FS.Stat(path)
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// Open reads the identity of a directory of kind Plinth.
+func (d *Dir) Open() (err error) {
+	if d.Identity, err = d.readIdentity(d.home); err != nil {
+		return Explain(err)
+	}
+	if dir := d.LogOptions().Dir; !d.exists(dir) {
+		return fmt.Errorf("the log is not in %s: --wal-dir must be what it was when the member was made, and its disk mounted", dir)
+	}
+	return nil
+}
+
+func (d *Dir) readIdentity(home string) (id Identity, err error) {
+	path := d.FS.PathJoin(home, identityName)
+	data, err := disk.ReadFile(d.FS, path)
+	if err != nil {
+		return id, err
+	}
+	// The version is read by itself first: a later format may hold anything beside it.
+	var stamp struct{ Format int }
+	if json.Unmarshal(data, &stamp) == nil && stamp.Format > Format {
+		return id, fmt.Errorf("%s has format version %d, and this release reads up to %d: run a newer Plinth, or restore a snapshot (%s)",
+			d.Data, stamp.Format, Format, path)
+	}
+	if json.Unmarshal(data, &id) != nil || id.Checksum != id.sum() {
+		return id, disk.Damaged(path, "its checksum does not match")
+	}
+	return id, nil
+}
+
+// LogOptions says where the log is.
+func (d *Dir) LogOptions() wal.Options { return d.logIn(d.home, d.Log) }
+
+func (d *Dir) logIn(home string, id wire.ID) wal.Options {
+	o := wal.Options{FS: d.FS, ID: uint64(id), Dir: d.FS.PathJoin(home, "log")}
+	if d.WAL != "" {
+		o.Dir = d.FS.PathJoin(d.WAL, logPrefix+id.String())
+	}
+	if d.Failover != "" {
+		o.FailoverDir = d.FS.PathJoin(d.Failover, logPrefix+id.String())
+	}
+	return o
+}
+
+const logPrefix = "plinth-"
+
+// Home returns the directory that holds Plinth's own files.
+func (d *Dir) Home() string { return d.home }
+
+// StatePath returns the directory of one generation of the state store.
+func (d *Dir) StatePath(generation uint64) string { return d.stateIn(d.home, generation) }
+
+func (d *Dir) stateIn(home string, generation uint64) string {
+	return d.FS.PathJoin(home, statePrefix+strconv.FormatUint(generation, 10))
+}
+
+// ScratchPath returns the directory for files that need not outlive the process.
+func (d *Dir) ScratchPath() string { return d.FS.PathJoin(d.home, "scratch") }
+
+// Tidy removes what a crash may have left: scratch files, and every state store but the given one.
+func (d *Dir) Tidy(generation uint64) error {
+	names, err := d.FS.List(d.home)
+	for _, name := range names {
+		if path := d.FS.PathJoin(d.home, name); strings.HasPrefix(name, statePrefix) && path != d.StatePath(generation) {
+			err = errors.Join(err, d.FS.RemoveAll(path))
+		}
+	}
+	return errors.Join(err, d.FS.RemoveAll(d.ScratchPath()), d.FS.MkdirAll(d.ScratchPath(), 0o700))
+}

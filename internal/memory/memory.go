@@ -1,0 +1,78 @@
+// Package memory owns the process's memory budget. Every current value is in memory, so memory is
+// what a member runs out of first, and it must refuse writes before the kernel kills it.
+package memory
+
+import (
+	"context"
+	"os"
+	"runtime/debug"
+	"runtime/metrics"
+	"time"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
+)
+
+// A Limit is the bytes that the process may use.
+type Limit int64
+
+// Detect returns the least of the machine's memory, the cgroup's limit and GOMEMLIMIT.
+func Detect() Limit {
+	limit := uint64(debug.SetMemoryLimit(-1))
+	for _, source := range []memlimit.Provider{memlimit.FromSystem, memlimit.FromCgroup} {
+		if bytes, err := source(); err == nil {
+			limit = min(limit, bytes)
+		}
+	}
+	return Limit(limit)
+}
+
+// fixedBytes is what a member needs with an empty store: the binary, the state store's buffers, stacks.
+const fixedBytes = 64 << 20
+
+func (l Limit) spare() int64 { return max(int64(l)-fixedBytes, int64(l)/4) }
+
+// Quota returns the default for the store's size. It leaves room for the collector, for the
+// budgets below, and for a second copy of the state while a snapshot is installed.
+func (l Limit) Quota() int64 { return l.spare() * 2 / 5 }
+
+// Backlog returns the default for how far a member may run ahead of its disk.
+func (l Limit) Backlog() int64 { return min(256<<20, l.spare()/8) }
+
+// Responses returns the budget for responses on their way to clients.
+func (l Limit) Responses() int64 { return min(128<<20, l.spare()/8) }
+
+// Recent returns the budget for superseded values.
+func (l Limit) Recent() int64 { return min(16<<20, l.spare()/32) }
+
+// heap returns the runtime's soft limit. The rest is for what the runtime does not count, such as the binary.
+func (l Limit) heap() int64 { return max(int64(l)*9/10-32<<20, int64(l)/2) }
+
+// Exhausted reports whether what is live leaves the collector too little room to work in.
+func (l Limit) Exhausted() bool { return Live() > l.heap()*3/4 }
+
+// Live returns the bytes that the last collection found in use, and those of the goroutines' stacks.
+func Live() int64 {
+	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/memory/classes/heap/stacks:bytes"}}
+	metrics.Read(samples)
+	return int64(samples[0].Value.Uint64() + samples[1].Value.Uint64())
+}
+
+// Govern sets the collector's pace until ctx ends. It affects the whole process, so it is for main.
+//
+// Go's default lets the heap double between collections, which is too seldom for a large store and
+// too often for a small one. Values hold no pointers, so collecting a large heap is cheap.
+func (l Limit) Govern(ctx context.Context) {
+	const headroomMin, headroomPercent = 64 << 20, 30
+	if os.Getenv("GOMEMLIMIT") == "" {
+		debug.SetMemoryLimit(l.heap())
+	}
+	if os.Getenv("GOGC") != "" {
+		return
+	}
+	for percent := 0; ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
+		if next := int(max(headroomPercent, 100*headroomMin/max(Live(), 16<<20))); next != percent {
+			percent = next
+			debug.SetGCPercent(percent)
+		}
+	}
+}
