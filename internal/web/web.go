@@ -26,7 +26,7 @@ const (
 // Config is what both ports need.
 type Config struct {
 	Member   Member
-	Versions version.Versions // the answer to /version
+	Versions func() version.Versions // the answer to /version
 	// ReadTimeout bounds a health check's read. Zero is 7 seconds.
 	ReadTimeout time.Duration
 	Registerer  prometheus.Registerer // takes the counts of probes and scrapes
@@ -61,7 +61,7 @@ func New(cfg Config) *Site {
 	mux := http.NewServeMux()
 	newHealth(cfg.Member, cmp.Or(cfg.ReadTimeout, defaultReadTimeout), cfg.Registerer, cfg.Log).install(mux)
 	mux.Handle("/version", getOnly(func(w http.ResponseWriter, _ *http.Request) {
-		writeJSON(w, http.StatusOK, cfg.Versions)
+		writeJSON(w, http.StatusOK, cfg.Versions())
 	}))
 	mux.Handle("/metrics", promhttp.InstrumentMetricHandler(cfg.Registerer,
 		promhttp.HandlerFor(cfg.Gatherer, promhttp.HandlerOpts{MaxRequestsInFlight: scrapesMax})))

@@ -52,7 +52,7 @@ func must(t *testing.T, err error) {
 func newSite(m member) *Site {
 	reg := prometheus.NewRegistry()
 	return New(Config{
-		Member: m, Versions: version.Versions{Server: "3.7.4", Cluster: "3.7.0", Storage: "3.7.0"},
+		Member: m, Versions: func() version.Versions { return version.Versions{Server: "3.7.4", Cluster: "3.7.0", Storage: "3.7.0"} },
 		ReadTimeout: time.Millisecond, Registerer: reg, Gatherer: reg, Log: slog.New(slog.DiscardHandler),
 	})
 }

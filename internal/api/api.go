@@ -1,0 +1,188 @@
+// Package api owns the gRPC services: it checks requests, decides who may make them, and encodes
+// the answers. A write goes to the replica's log. A read passes its barrier, and then takes
+// encoded key-values from a view.
+package api
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"math"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/health"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
+
+	"github.com/plinthdb/plinth/internal/auth"
+	"github.com/plinthdb/plinth/internal/cluster"
+	"github.com/plinthdb/plinth/internal/listen"
+	"github.com/plinthdb/plinth/internal/machine"
+	"github.com/plinthdb/plinth/internal/recipes"
+	"github.com/plinthdb/plinth/internal/replica"
+	"github.com/plinthdb/plinth/internal/watch"
+	"github.com/plinthdb/plinth/internal/wire"
+)
+
+// Config is the services' settings, and what they serve.
+type Config struct {
+	Replica *replica.Replica
+	Member  *cluster.Member
+	Watches *watch.Hub
+	// OutOfRoom reports whether this member's own disk or memory is too full for the store to grow.
+	OutOfRoom func() bool
+
+	QuotaBytes, ResponseBytes  int64
+	RequestBytesMax, TxnOpsMax int
+	StreamsMax                 uint32
+	BcryptCost                 int
+	CertNamesUser              bool // a client certificate's common name stands in for a token
+	Keepalive                  keepalive.ServerParameters
+	PingsMinTime               time.Duration
+	SlowApply, SlowCall        time.Duration
+
+	Logger           *slog.Logger
+	Registerer       prometheus.Registerer
+	ExtensiveMetrics bool
+}
+
+// A Server is one member's gRPC services.
+type Server struct {
+	*grpc.Server
+	config    Config
+	replica   *replica.Replica
+	hasher    *auth.Hasher
+	responses *responseBudget
+	metrics   metrics
+	health    *health.Server
+
+	// The Lock and Election services call the others through these.
+	recipeListener *listen.InProcess
+	recipeConn     *grpc.ClientConn
+
+	ready    chan struct{} // closed once the member has caught up with its cluster
+	draining context.Context
+	drain    context.CancelFunc
+	alarming atomic.Bool // a NOSPACE alarm is being raised
+
+	// Reads counts the ranges answered.
+	Reads atomic.Int64
+}
+
+const (
+	// framingBytes lets a request that is a little too large reach the check that gives etcd's error.
+	framingBytes = 512 << 10
+	// streamsDefault stands in for etcd's default of no bound on a connection's calls.
+	streamsDefault = 32768
+)
+
+// New returns a server, whose calls wait until Open.
+func New(config Config) (*Server, error) {
+	s := &Server{
+		config: config, replica: config.Replica, hasher: auth.NewHasher(config.BcryptCost), responses: newResponseBudget(config.ResponseBytes),
+		metrics: newMetrics(config.Registerer, config.ExtensiveMetrics), health: health.NewServer(),
+		recipeListener: listen.NewInProcess(), ready: make(chan struct{}),
+	}
+	s.draining, s.drain = context.WithCancel(context.Background())
+	if config.StreamsMax == math.MaxUint32 {
+		config.StreamsMax = 0
+	}
+	s.Server = grpc.NewServer(
+		grpc.Creds(listen.Credentials()), grpc.ForceServerCodecV2(codec{&s.metrics}),
+		grpc.MaxRecvMsgSize(config.RequestBytesMax+framingBytes), grpc.MaxSendMsgSize(math.MaxInt32),
+		grpc.MaxConcurrentStreams(cmp.Or(config.StreamsMax, streamsDefault)),
+		grpc.KeepaliveParams(config.Keepalive), grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: config.PingsMinTime}),
+		// Workers keep their grown stacks, and fixed windows spare the pings that would size them.
+		grpc.NumStreamWorkers(512), grpc.StaticStreamWindowSize(1<<20), grpc.StaticConnWindowSize(8<<20),
+	)
+	var err error
+	if s.recipeConn, err = s.recipeListener.Dial(); err != nil {
+		return nil, err
+	}
+	gate := gate{s}
+	gate.RegisterService(kvService(), kvServer{s})
+	pb.RegisterWatchServer(gate, watchServer{Server: s})
+	pb.RegisterLeaseServer(gate, leaseServer{Server: s})
+	pb.RegisterClusterServer(gate, memberServer{Server: s})
+	pb.RegisterMaintenanceServer(gate, maintenanceServer{Server: s})
+	pb.RegisterAuthServer(gate, authServer{Server: s})
+	grpc_health_v1.RegisterHealthServer(gate, s.health)
+	recipes.Register(gate, s.recipeConn, s.carryCaller)
+	s.health.Shutdown()
+	go func() { _ = s.Serve(s.recipeListener) }() // until Stop
+	return s, nil
+}
+
+// Open lets calls through.
+func (s *Server) Open() {
+	s.health.Resume()
+	close(s.ready)
+}
+
+// Shutdown ends the streams, gives other calls until ctx ends to finish, and closes the listeners.
+func (s *Server) Shutdown(ctx context.Context) {
+	s.health.Shutdown()
+	s.drain()
+	defer context.AfterFunc(ctx, s.Stop)()
+	s.GracefulStop()
+	_ = s.recipeConn.Close()
+}
+
+func (s *Server) header(rev wire.Revision) *pb.ResponseHeader {
+	r := s.replica
+	return &pb.ResponseHeader{ClusterId: uint64(r.ClusterID()), MemberId: uint64(r.ID()), Revision: int64(rev), RaftTerm: r.Status().Term}
+}
+
+func (s *Server) currentHeader() *pb.ResponseHeader { return s.header(s.replica.KV.View().Rev) }
+
+// write proposes a request in the caller's name. Permissions are checked as it is applied.
+func (s *Server) write(ctx context.Context, request *pb.InternalRaftRequest) (out machine.Outcome, err error) {
+	_, who, err := s.caller(ctx)
+	if err != nil {
+		return out, err
+	}
+	if growth := machine.Growth(request); growth > 0 {
+		if err := s.admitGrowth(ctx, growth); err != nil {
+			return out, err
+		}
+	}
+	request.Header = &pb.RequestHeader{Username: who.User, AuthRevision: who.Revision}
+	return s.replica.Propose(ctx, request)
+}
+
+// admitGrowth refuses a write for which there is no room. Passing the quota raises the cluster's
+// alarm, which stays until an operator disarms it; a full disk or memory is this member's own
+// affair, and passes by itself.
+func (s *Server) admitGrowth(ctx context.Context, growth int64) error {
+	switch r := s.replica; {
+	case s.config.OutOfRoom():
+		return rpctypes.ErrGRPCNoSpace
+	case r.KV.View().Bytes+growth <= s.config.QuotaBytes:
+		return nil
+	case !r.Cluster().Alarmed(pb.AlarmType_NOSPACE) && s.alarming.CompareAndSwap(false, true):
+		defer s.alarming.Store(false)
+		s.config.Member.RaiseAlarm(ctx, pb.AlarmType_NOSPACE, r.ID())
+	}
+	return rpctypes.ErrGRPCNoSpace
+}
+
+// read waits for the barrier, unless the read is serializable, and then says who is reading.
+func (s *Server) read(ctx context.Context, serializable bool) (*auth.Policy, auth.Identity, error) {
+	if !serializable {
+		if err := s.replica.Barrier(ctx); err != nil {
+			return nil, auth.Identity{}, err
+		}
+	}
+	return s.caller(ctx)
+}
+
+// IsLearner reports whether this member is a learner.
+func (s *Server) IsLearner() bool {
+	self, _ := s.replica.Cluster().Member(s.replica.ID())
+	return self.IsLearner
+}

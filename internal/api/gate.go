@@ -1,0 +1,226 @@
+package api
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/plinthdb/plinth/internal/disk"
+	"github.com/plinthdb/plinth/internal/replica"
+	"github.com/plinthdb/plinth/internal/rpcmetrics"
+	"github.com/plinthdb/plinth/internal/store"
+)
+
+// The gate registers services so that every call passes admit, and is counted and timed.
+type gate struct{ *Server }
+
+// A method is one call's rule and counters, looked up once.
+type method struct {
+	name string
+	rule
+	counts *rpcmetrics.Method
+}
+
+func (g gate) method(service, name string, kind rpcmetrics.Kind) *method {
+	full := "/" + service + "/" + name
+	rule, ok := rules[full]
+	if !ok {
+		panic("no rule says who may call " + full)
+	}
+	return &method{full, rule, g.metrics.calls.Method(full, kind)}
+}
+
+// RegisterService implements grpc.ServiceRegistrar.
+func (g gate) RegisterService(desc *grpc.ServiceDesc, service any) {
+	gated := *desc
+	gated.Methods, gated.Streams = slices.Clone(desc.Methods), slices.Clone(desc.Streams)
+	for i, m := range desc.Methods {
+		intercept := g.unary(g.method(desc.ServiceName, m.MethodName, rpcmetrics.Unary))
+		gated.Methods[i].Handler = func(service any, ctx context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
+			return m.Handler(service, ctx, decode, intercept)
+		}
+	}
+	for i, s := range desc.Streams {
+		gated.Streams[i].Handler = g.stream(g.method(desc.ServiceName, s.StreamName, rpcmetrics.KindOf(s.ClientStreams, s.ServerStreams)), s.Handler)
+	}
+	g.Server.RegisterService(&gated, service)
+}
+
+func (g gate) unary(m *method) grpc.UnaryServerInterceptor {
+	return func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (response any, err error) {
+		began := time.Now()
+		m.counts.Started()
+		m.counts.Received()
+		ranged, _ := request.(*pb.RangeRequest)
+		if ctx, err = g.admit(ctx, m.rule, ranged.GetSerializable()); err == nil {
+			response, err = handle(ctx, request)
+		}
+		if err = g.clientError(err); err == nil {
+			m.counts.Sent()
+		}
+		took := time.Since(began)
+		m.counts.Handled(status.Code(err), took)
+		if took > min(g.config.SlowApply, g.config.SlowCall) {
+			g.logSlow(ctx, m.name, began, took, request, response, err)
+		}
+		return response, err
+	}
+}
+
+func (g gate) stream(m *method, handle grpc.StreamHandler) grpc.StreamHandler {
+	return func(service any, stream grpc.ServerStream) error {
+		began := time.Now()
+		m.counts.Started()
+		ctx, err := g.admit(stream.Context(), m.rule, false)
+		if err == nil {
+			ctx, end := context.WithCancelCause(ctx)
+			defer end(nil)
+			go func() { end(g.mustEnd(ctx, m.access == perWatch)) }()
+			if err = handle(service, &gatedStream{stream, ctx, m.counts}); err != nil && ctx.Err() != nil {
+				err = context.Cause(ctx)
+			}
+		}
+		err = g.clientError(err)
+		m.counts.Handled(status.Code(err), time.Since(began))
+		return err
+	}
+}
+
+// admit decides whether a call may go on to its handler. The context that it returns knows the caller.
+func (g gate) admit(ctx context.Context, rule rule, serializableRange bool) (context.Context, error) {
+	if !rule.early {
+		if err := g.awaitReady(ctx); err != nil {
+			return ctx, err
+		}
+	}
+	switch {
+	case !rule.learner && !serializableRange && g.IsLearner():
+		return ctx, rpctypes.ErrGRPCNotSupportedForLearner
+	case g.replica.Status().Leader == 0 && needsLeader(ctx):
+		return ctx, rpctypes.ErrGRPCNoLeader
+	case rule.access == anyone || rule.access == perWatch:
+		return ctx, nil
+	}
+	policy, who, err := g.caller(ctx)
+	if err != nil || !policy.Enabled() {
+		return ctx, err
+	}
+	if err = policy.Identified(who); err == nil && rule.access == anAdmin {
+		err = policy.Admin(who)
+	}
+	return context.WithValue(ctx, callerKey{}, knownCaller{policy, who}), err
+}
+
+func (g gate) awaitReady(ctx context.Context) error {
+	select {
+	case <-g.ready:
+		return nil
+	default:
+	}
+	if g.replica.Status().NoLeader {
+		return rpctypes.ErrGRPCNoLeader
+	}
+	select {
+	case <-g.ready:
+		return nil
+	case <-time.After(g.replica.RequestTimeout()):
+		return rpctypes.ErrGRPCTimeout
+	case <-g.draining.Done():
+		return rpctypes.ErrGRPCStopped
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func needsLeader(ctx context.Context) bool {
+	return slices.Contains(metadata.ValueFromIncomingContext(ctx, rpctypes.MetadataRequireLeaderKey), rpctypes.MetadataHasLeader)
+}
+
+// mustEnd waits until a stream's client would be better served by another member, and says why.
+func (g gate) mustEnd(ctx context.Context, followsChanges bool) error {
+	for needsLeader := needsLeader(ctx); ; {
+		changed := g.replica.HealthChanged()
+		if s := g.replica.Status(); needsLeader && s.NoLeader {
+			return rpctypes.ErrGRPCNoLeader
+		} else if followsChanges && s.Behind {
+			return replica.ErrBehind
+		}
+		select {
+		case <-changed:
+		case <-g.draining.Done():
+			return rpctypes.ErrGRPCStopped
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// clientError gives an error the code by which a client knows what to do about it.
+func (g gate) clientError(err error) error {
+	switch _, hasCode := status.FromError(err); {
+	case hasCode:
+		return err
+	case errors.Is(err, context.Canceled):
+		return rpctypes.ErrGRPCCanceled
+	case errors.Is(err, context.DeadlineExceeded):
+		return rpctypes.ErrGRPCDeadlineExceeded
+	case errors.Is(err, store.ErrClosed):
+		return rpctypes.ErrGRPCStopped
+	case disk.IsFull(err):
+		return status.Error(codes.ResourceExhausted, err.Error())
+	case errors.Is(err, disk.ErrDamaged):
+		g.replica.Fail(err)
+		return status.Error(codes.DataLoss, err.Error())
+	}
+	return status.Error(codes.Unknown, err.Error())
+}
+
+type gatedStream struct {
+	grpc.ServerStream
+	ctx    context.Context
+	counts *rpcmetrics.Method
+}
+
+func (s *gatedStream) Context() context.Context { return s.ctx }
+
+func (s *gatedStream) SendMsg(m any) error {
+	s.counts.Sent()
+	return s.ServerStream.SendMsg(m)
+}
+
+func (s *gatedStream) RecvMsg(m any) error {
+	err := s.ServerStream.RecvMsg(m)
+	if err == nil {
+		s.counts.Received()
+	}
+	return err
+}
+
+// receive passes on a stream's requests, so that its handler can wait for them and for the
+// stream's end at once. It calls ended with the error that stops it, which may be io.EOF.
+func receive[Request any](ctx context.Context, recv func() (*Request, error), ended func(error)) <-chan *Request {
+	requests := make(chan *Request)
+	go func() {
+		for {
+			r, err := recv()
+			if err != nil {
+				ended(err)
+				return
+			}
+			select {
+			case requests <- r:
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	return requests
+}

@@ -1,0 +1,146 @@
+package api
+
+import (
+	"context"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/plinthdb/plinth/internal/mvcc"
+	"github.com/plinthdb/plinth/internal/wire"
+)
+
+// chunkBytes is the size of a RangeStream's messages.
+const chunkBytes = 1 << 20
+
+// kvServer answers with messages that are already encoded, so it cannot have etcd's generated interface.
+type kvServer struct{ *Server }
+
+func kvService() *grpc.ServiceDesc {
+	return &grpc.ServiceDesc{
+		ServiceName: pb.KV_ServiceDesc.ServiceName, HandlerType: (*any)(nil), Metadata: pb.KV_ServiceDesc.Metadata,
+		Methods: []grpc.MethodDesc{
+			kvMethod("Range", kvServer.rangeKeys), kvMethod("Put", kvServer.put), kvMethod("DeleteRange", kvServer.deleteRange),
+			kvMethod("Txn", kvServer.txn), kvMethod("Compact", kvServer.compact),
+		},
+		Streams: []grpc.StreamDesc{{StreamName: "RangeStream", ServerStreams: true, Handler: func(service any, stream grpc.ServerStream) error {
+			return service.(kvServer).rangeStream(stream)
+		}}},
+	}
+}
+
+func kvMethod[Request, Response any](name string, call func(kvServer, context.Context, *Request) (Response, error)) grpc.MethodDesc {
+	return grpc.MethodDesc{MethodName: name, Handler: func(service any, ctx context.Context, decode func(any) error, gate grpc.UnaryServerInterceptor) (any, error) {
+		request := new(Request)
+		if err := decode(request); err != nil {
+			return nil, err
+		}
+		return gate(ctx, request, nil, func(ctx context.Context, _ any) (any, error) { return call(service.(kvServer), ctx, request) })
+	}}
+}
+
+func (s kvServer) mayRange(ctx context.Context, r *pb.RangeRequest) error {
+	policy, who, err := s.read(ctx, r.Serializable)
+	if err != nil {
+		return err
+	}
+	s.Reads.Add(1)
+	return policy.Read(who, r.Key, r.RangeEnd)
+}
+
+func (s kvServer) rangeKeys(ctx context.Context, r *pb.RangeRequest) (*message, error) {
+	if err := checkRange(r); err != nil {
+		return nil, err
+	}
+	if err := s.mayRange(ctx, r); err != nil {
+		return nil, err
+	}
+	return s.readWithinBudget(ctx, func() (mvcc.Result, error) { return s.replica.KV.Range(r) })
+}
+
+func (s kvServer) readWithinBudget(ctx context.Context, read func() (mvcc.Result, error)) (*message, error) {
+	result, err := read()
+	if err != nil {
+		return nil, err
+	}
+	m := s.encodeResult(result)
+	return m, s.responses.charge(ctx, m, false)
+}
+
+// rangeStream needs no budget: it holds one chunk at a time, until the client has taken it.
+func (s kvServer) rangeStream(stream grpc.ServerStream) error {
+	r := &pb.RangeRequest{}
+	if err := stream.RecvMsg(r); err != nil {
+		return err
+	}
+	if err := checkRangeStream(r); err != nil {
+		return err
+	}
+	if err := s.mayRange(stream.Context(), r); err != nil {
+		return err
+	}
+	return s.replica.KV.RangeStream(r, chunkBytes, func(chunk *mvcc.RangeResult) error {
+		if err := stream.Context().Err(); err != nil {
+			return err
+		}
+		return stream.SendMsg(s.encodeChunk(chunk))
+	})
+}
+
+func (s kvServer) put(ctx context.Context, r *pb.PutRequest) (*message, error) {
+	if err := checkPut(r); err != nil {
+		return nil, err
+	}
+	return s.writeKeys(ctx, &pb.InternalRaftRequest{Put: r})
+}
+
+func (s kvServer) deleteRange(ctx context.Context, r *pb.DeleteRangeRequest) (*message, error) {
+	if err := checkDelete(r); err != nil {
+		return nil, err
+	}
+	return s.writeKeys(ctx, &pb.InternalRaftRequest{DeleteRange: r})
+}
+
+func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest) (*message, error) {
+	shape, err := checkTxn(r, s.config.TxnOpsMax)
+	if err != nil {
+		return nil, err
+	}
+	s.metrics.txns.Inc()
+	if shape.writes > 0 {
+		return s.writeKeys(ctx, &pb.InternalRaftRequest{Txn: r})
+	}
+	policy, who, err := s.read(ctx, shape.ranges > 0 && shape.serializableRanges == shape.ranges)
+	if err == nil {
+		err = policy.Txn(who, r, s.replica.Leases.Keys)
+	}
+	if err != nil {
+		return nil, err
+	}
+	s.Reads.Add(int64(shape.ranges))
+	return s.readWithinBudget(ctx, func() (mvcc.Result, error) { return s.replica.KV.ReadTxn(r) })
+}
+
+func (s kvServer) writeKeys(ctx context.Context, request *pb.InternalRaftRequest) (*message, error) {
+	out, err := s.write(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	if txn, ok := out.KV.(*mvcc.TxnResult); ok {
+		if err := s.replica.KV.Finish(txn); err != nil {
+			return nil, status.Errorf(codes.Internal, "etcdserver: the txn was applied at revision %d, but the old revision that it reads is gone: %v", txn.Rev, err)
+		}
+	}
+	m := s.encodeResult(out.KV)
+	return m, s.responses.charge(ctx, m, true)
+}
+
+func (s kvServer) compact(ctx context.Context, r *pb.CompactionRequest) (*pb.CompactionResponse, error) {
+	out, err := s.write(ctx, &pb.InternalRaftRequest{Compaction: r})
+	if err == nil && r.Physical {
+		err = s.replica.AwaitPurged(ctx, wire.Revision(r.Revision))
+	}
+	return &pb.CompactionResponse{Header: s.header(out.Rev)}, err
+}

@@ -1,0 +1,86 @@
+package api
+
+// An access is what a caller must be, while auth is on, before a call's handler runs.
+type access int
+
+const (
+	anyone access = iota + 1
+	// aUser is any user. For a call that touches keys, the handler or the applier then checks each one.
+	aUser
+	// perWatch is for a watch stream, where a refusal ends one watch and not all of them.
+	perWatch
+	anAdmin
+)
+
+// A rule says who may make a call, and when.
+type rule struct {
+	access access
+	// early calls are served before the member has caught up, since they help to see why it has not.
+	early bool
+	// learner calls are served by a learner. So is a serializable range.
+	learner bool
+}
+
+// rules has a line for every call. A service with a call that is not here cannot be registered.
+var rules = map[string]rule{
+	"/etcdserverpb.KV/Range":       {access: aUser},
+	"/etcdserverpb.KV/RangeStream": {access: aUser},
+	"/etcdserverpb.KV/Put":         {access: aUser},
+	"/etcdserverpb.KV/DeleteRange": {access: aUser},
+	"/etcdserverpb.KV/Txn":         {access: aUser},
+	"/etcdserverpb.KV/Compact":     {access: anAdmin},
+
+	"/etcdserverpb.Watch/Watch": {access: perWatch},
+
+	"/etcdserverpb.Lease/LeaseGrant":      {access: aUser},
+	"/etcdserverpb.Lease/LeaseRevoke":     {access: aUser},
+	"/etcdserverpb.Lease/LeaseKeepAlive":  {access: aUser},
+	"/etcdserverpb.Lease/LeaseTimeToLive": {access: aUser},
+	"/etcdserverpb.Lease/LeaseLeases":     {access: aUser},
+
+	"/etcdserverpb.Cluster/MemberList":    {access: aUser, early: true},
+	"/etcdserverpb.Cluster/MemberAdd":     {access: anAdmin},
+	"/etcdserverpb.Cluster/MemberRemove":  {access: anAdmin},
+	"/etcdserverpb.Cluster/MemberUpdate":  {access: anAdmin},
+	"/etcdserverpb.Cluster/MemberPromote": {access: anAdmin},
+
+	"/etcdserverpb.Maintenance/Status":     {access: aUser, early: true, learner: true},
+	"/etcdserverpb.Maintenance/Alarm":      {access: aUser}, // any action but GET needs an admin
+	"/etcdserverpb.Maintenance/Defragment": {access: anAdmin},
+	"/etcdserverpb.Maintenance/Hash":       {access: anAdmin},
+	"/etcdserverpb.Maintenance/HashKV":     {access: anAdmin},
+	"/etcdserverpb.Maintenance/Snapshot":   {access: anAdmin, learner: true},
+	"/etcdserverpb.Maintenance/MoveLeader": {access: anAdmin},
+	"/etcdserverpb.Maintenance/Downgrade":  {access: anAdmin},
+
+	"/etcdserverpb.Auth/Authenticate":         {access: anyone},
+	"/etcdserverpb.Auth/AuthStatus":           {access: anyone},
+	"/etcdserverpb.Auth/UserGet":              {access: aUser}, // of oneself, unless an admin
+	"/etcdserverpb.Auth/RoleGet":              {access: aUser}, // of one's own roles, unless an admin
+	"/etcdserverpb.Auth/AuthEnable":           {access: anAdmin},
+	"/etcdserverpb.Auth/AuthDisable":          {access: anAdmin},
+	"/etcdserverpb.Auth/UserAdd":              {access: anAdmin},
+	"/etcdserverpb.Auth/UserList":             {access: anAdmin},
+	"/etcdserverpb.Auth/UserDelete":           {access: anAdmin},
+	"/etcdserverpb.Auth/UserChangePassword":   {access: anAdmin},
+	"/etcdserverpb.Auth/UserGrantRole":        {access: anAdmin},
+	"/etcdserverpb.Auth/UserRevokeRole":       {access: anAdmin},
+	"/etcdserverpb.Auth/RoleAdd":              {access: anAdmin},
+	"/etcdserverpb.Auth/RoleList":             {access: anAdmin},
+	"/etcdserverpb.Auth/RoleDelete":           {access: anAdmin},
+	"/etcdserverpb.Auth/RoleGrantPermission":  {access: anAdmin},
+	"/etcdserverpb.Auth/RoleRevokePermission": {access: anAdmin},
+
+	// These call the services above as their own caller.
+	"/v3lockpb.Lock/Lock":             {access: aUser},
+	"/v3lockpb.Lock/Unlock":           {access: aUser},
+	"/v3electionpb.Election/Campaign": {access: aUser},
+	"/v3electionpb.Election/Proclaim": {access: aUser},
+	"/v3electionpb.Election/Leader":   {access: aUser},
+	"/v3electionpb.Election/Observe":  {access: aUser},
+	"/v3electionpb.Election/Resign":   {access: aUser},
+
+	"/grpc.health.v1.Health/Check": {access: anyone, early: true, learner: true},
+	"/grpc.health.v1.Health/List":  {access: anyone, early: true, learner: true},
+	"/grpc.health.v1.Health/Watch": {access: anyone, early: true, learner: true},
+}
