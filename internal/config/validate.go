@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"github.com/plinthdb/plinth/internal/certs"
+
+	"go.etcd.io/etcd/client/pkg/v3/types"
 )
 
 const (
@@ -207,4 +209,13 @@ func resolveAlike(ctx context.Context, a, b url.URL) bool {
 	addrsA, _ := net.DefaultResolver.LookupHost(ctx, a.Hostname())
 	addrsB, _ := net.DefaultResolver.LookupHost(ctx, b.Hostname())
 	return slices.ContainsFunc(addrsA, func(addr string) bool { return slices.Contains(addrsB, addr) })
+}
+
+// SameURLs reports whether two lists name the same places, however their hosts are spelled.
+func SameURLs(ctx context.Context, a, b []string) bool {
+	urlsA, errA := types.NewURLs(a)
+	urlsB, errB := types.NewURLs(b)
+	_, lacksA := firstMissing(ctx, urlsA, urlsB)
+	_, lacksB := firstMissing(ctx, urlsB, urlsA)
+	return errA == nil && errB == nil && !lacksA && !lacksB
 }

@@ -47,8 +47,11 @@ func (l Limit) Recent() int64 { return min(16<<20, l.spare()/32) }
 // heap returns the runtime's soft limit. The rest is for what the runtime does not count, such as the binary.
 func (l Limit) heap() int64 { return max(int64(l)*9/10-32<<20, int64(l)/2) }
 
-// Exhausted reports whether what is live leaves the collector too little room to work in.
-func (l Limit) Exhausted() bool { return Live() > l.heap()*3/4 }
+// LiveMax returns how much may be live before the collector has too little room to work in.
+func (l Limit) LiveMax() int64 { return l.heap() / 4 * 3 }
+
+// Exhausted reports whether more than LiveMax is live.
+func (l Limit) Exhausted() bool { return Live() > l.LiveMax() }
 
 // Live returns the bytes that the last collection found in use, and those of the goroutines' stacks.
 func Live() int64 {

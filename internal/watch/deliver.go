@@ -7,6 +7,7 @@ import (
 
 	"github.com/plinthdb/plinth/internal/index"
 	"github.com/plinthdb/plinth/internal/mvcc"
+	"github.com/plinthdb/plinth/internal/wire"
 )
 
 const (
@@ -55,8 +56,12 @@ func (s *stream) deliver(w *watcher, changes []*mvcc.Change) error {
 func (e Event) size() int { return len(e.KV) + len(e.Prev) + eventOverhead }
 
 func (s *stream) event(w *watcher, c *mvcc.Change) (e Event, err error) {
-	e.Deleted = !c.New.Live()
-	if e.KV, err = s.hub.store.Data(c.New); err != nil || !w.prev || c.New.Rev <= w.noPrevThrough || !replaces(c.New, c.Old) {
+	if e.Deleted = !c.New.Live(); e.Deleted { // its row has only the key
+		e.KV = (&wire.KeyValue{Key: []byte(c.Key), Mod: c.New.Rev}).Encode()
+	} else {
+		e.KV, err = s.hub.store.Data(c.New)
+	}
+	if err != nil || !w.prev || c.New.Rev <= w.noPrevThrough || !replaces(c.New, c.Old) {
 		return e, err
 	}
 	// As in etcd, an event whose old value has been compacted is sent without it.

@@ -1,0 +1,55 @@
+// Plinth is a drop-in replacement for etcd. With flags alone it runs a member; its commands are tools for operators.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/plinthdb/plinth/internal/doctor"
+)
+
+func main() {
+	// A member's flags follow etcd's syntax and not cobra's, so they never reach cobra.
+	if len(os.Args) == 1 || strings.HasPrefix(os.Args[1], "-") {
+		os.Exit(serve(os.Args[1:]))
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	err := commands().ExecuteContext(ctx)
+	if stop(); err != nil {
+		fmt.Fprintln(os.Stderr, "Error:", err)
+		os.Exit(1)
+	}
+}
+
+func commands() *cobra.Command {
+	root := &cobra.Command{
+		Use: "plinth", Short: "A drop-in replacement for etcd",
+		Long:         "Plinth is a drop-in replacement for etcd. Without a command it runs a member: see plinth --help.",
+		SilenceUsage: true, SilenceErrors: true,
+	}
+	root.AddCommand(
+		doctorCommand(),
+	)
+	return root
+}
+
+func doctorCommand() *cobra.Command {
+	var options doctor.Options
+	command := &cobra.Command{
+		Use: "doctor [FILE...]", Short: "Say why a cluster was slow, from the logs of etcd or Plinth",
+		Example: `  kubectl -n kube-system logs etcd-node1 | plinth doctor
+  plinth doctor --format html member1.log member2.log.gz > report.html`,
+		RunE: func(command *cobra.Command, files []string) error {
+			options.Files = files
+			return doctor.Run(command.Context(), options, os.Stdin, command.OutOrStdout(), os.Stderr)
+		},
+	}
+	command.Flags().StringVar(&options.Format, "format", "text", "text, html or json")
+	return command
+}

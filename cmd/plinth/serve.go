@@ -1,0 +1,107 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime"
+	"syscall"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/grpclog"
+
+	"github.com/plinthdb/plinth/internal/config"
+	"github.com/plinthdb/plinth/internal/logging"
+	"github.com/plinthdb/plinth/internal/memory"
+	"github.com/plinthdb/plinth/internal/server"
+	"github.com/plinthdb/plinth/internal/wire"
+)
+
+// closeTimeout bounds a clean stop, which a stalled disk can hold up. Nothing is lost by giving up on one.
+const closeTimeout = 20 * time.Second
+
+// serve runs a member, and returns the process's exit status.
+func serve(args []string) int {
+	cfg, err := config.Parse(args, os.Environ())
+	switch {
+	case errors.Is(err, config.ErrHelp):
+		fmt.Print(config.Help(), "\nCommands (plinth COMMAND --help says more):\n")
+		root := commands()
+		root.InitDefaultCompletionCmd()
+		for _, command := range root.Commands() {
+			fmt.Printf("  %-17s%s\n", command.Name(), command.Short)
+		}
+		return 0
+	case errors.Is(err, config.ErrVersion):
+		version, commit := server.Version()
+		fmt.Printf("etcd Version: %s\nPlinth Version: %s\nGit SHA: %s\nGo Version: %s\nGo OS/Arch: %s/%s\n",
+			wire.EtcdVersion, version, commit, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+		return 0
+	case errors.As(err, new(*config.UsageError)):
+		fmt.Fprintln(os.Stderr, "plinth:", err)
+		return 2
+	}
+	var log *logging.Log
+	if err == nil {
+		log, err = logging.Open(cfg.Logging)
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "plinth:", err)
+		return 1
+	}
+	defer func() { _ = log.Close(time.Second) }() // there is nowhere left to say that it failed
+	grpclog.SetLoggerV2(log.GRPC())
+	log.Info("Running: ", "args", append(os.Args[:1:1], config.Redact(args)...))
+	if err := runMember(cfg, log); err != nil {
+		log.Log(context.Background(), logging.LevelFatal, "the member has stopped", "error", err)
+		return 1
+	}
+	return 0
+}
+
+func runMember(cfg *config.Config, log *logging.Log) error {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	defer stop()
+	if cfg.Member.LockMemory { // so that not even a page of the binary waits for a disk
+		if err := unix.Mlockall(unix.MCL_CURRENT); err != nil {
+			return fmt.Errorf("--memory-mlock needs CAP_IPC_LOCK or a higher RLIMIT_MEMLOCK: %w", err)
+		}
+	}
+	limit := memory.Detect()
+	go limit.Govern(ctx)
+	member, err := server.Start(ctx, cfg, server.Options{Logger: log.Logger, Memory: limit})
+	if err != nil {
+		return err
+	}
+	for ready, running := member.Ready(), true; running; {
+		select {
+		case <-ready:
+			ready = nil
+			log.Info("notifying init daemon")
+			if _, err := daemon.SdNotify(false, daemon.SdNotifyReady); err != nil {
+				log.Warn("failed to notify systemd", "error", err)
+			}
+		case <-member.Done():
+			running = false
+		case <-ctx.Done():
+			log.Info("received signal; shutting down")
+			running = false
+		}
+	}
+	stop() // a second signal ends the process at once
+	if err := member.Err(); err != nil {
+		return err // a failed disk may never let a clean stop finish
+	}
+	closed := make(chan error, 1)
+	go func() { closed <- member.Close() }()
+	select {
+	case err := <-closed:
+		return err
+	case <-time.After(closeTimeout):
+		return errors.New("gave up waiting for the disk to finish a clean stop; nothing acknowledged is lost")
+	}
+}

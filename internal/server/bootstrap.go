@@ -1,0 +1,164 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/url"
+	"slices"
+	"time"
+
+	"github.com/plinthdb/plinth/internal/certs"
+	"github.com/plinthdb/plinth/internal/cluster"
+	"github.com/plinthdb/plinth/internal/config"
+	"github.com/plinthdb/plinth/internal/datadir"
+	"github.com/plinthdb/plinth/internal/discovery"
+	"github.com/plinthdb/plinth/internal/migrate"
+	"github.com/plinthdb/plinth/internal/wire"
+)
+
+// prepare leaves the directory holding a member. For one that has just joined, it returns the others.
+func (s *Server) prepare(ctx context.Context, dir *datadir.Dir) (remotes []wire.Member, err error) {
+	switch kind, err := dir.Kind(); {
+	case err != nil:
+		return nil, err
+	case kind == datadir.Plinth:
+		return nil, dir.Open()
+	case kind == datadir.Etcd:
+		return nil, migrate.Import(ctx, dir, migrate.ImportOptions{QuotaBytes: s.quota(), Memory: s.options.Memory, Logger: s.log})
+	}
+	initial, token, err := s.initialCluster(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var self wire.Member
+	var founders []wire.Member
+	var otherURLs []string
+	for _, name := range slices.Sorted(maps.Keys(initial)) {
+		m := wire.Member{ID: wire.MemberID(initial[name], token), Name: name, PeerURLs: initial[name]}
+		if founders = append(founders, m); name == s.config.Member.Name {
+			self = m
+		} else {
+			otherURLs = append(otherURLs, m.PeerURLs...)
+		}
+	}
+	if s.config.Cluster.Existing {
+		return s.join(ctx, dir, self, otherURLs, len(founders))
+	}
+	if err := s.checkNeverStarted(ctx, self, otherURLs); err != nil {
+		return nil, err
+	}
+	entries := wire.FoundingEntries(founders)
+	return nil, dir.Create(datadir.Seed{Cluster: wire.ClusterID(founders), Member: self.ID, Term: 1, Commit: uint64(len(entries)), Entries: entries}, s.log)
+}
+
+// initialCluster returns the peer URLs by member name, this member's among them, and the cluster token.
+func (s *Server) initialCluster(ctx context.Context) (map[string][]string, string, error) {
+	cfg, d := s.config, s.config.Discovery
+	self := discovery.Self{Name: cfg.Member.Name, PeerURLs: s.self().PeerURLs}
+	switch {
+	case d.SRVDomain != "":
+		found, err := discovery.SRV{Domain: d.SRVDomain, ServiceName: d.SRVName, Token: cfg.Cluster.Token, Resolver: net.DefaultResolver}.Find(ctx, self, s.log)
+		return found.PeerURLs, found.Token, err
+	case d.Enabled():
+		service := discovery.Service{
+			Endpoints: d.Endpoints, Token: d.Token, DialTimeout: d.DialTimeout, RequestTimeout: d.RequestTimeout,
+			KeepAliveTime: d.KeepaliveTime, KeepAliveTimeout: d.KeepaliveTimeout, User: d.User, Password: d.Password,
+		}
+		if !d.InsecureTransport {
+			source, err := certs.Open(d.TLS, certs.Auto{}, s.log)
+			if err != nil {
+				return nil, "", err
+			}
+			defer source.Close()
+			service.TLS = source.ClientConfig("")
+		}
+		found, err := service.Join(ctx, self, s.log)
+		return found.PeerURLs, found.Token, err
+	}
+	initial := map[string][]string{}
+	for _, p := range cfg.Cluster.Initial {
+		initial[p.Name] = urlStrings(p.URLs)
+	}
+	return initial, cfg.Cluster.Token, cfg.CheckBootstrap(ctx)
+}
+
+// askMembers returns the cluster as the first peer to answer knows it, and that peer's URL.
+func (s *Server) askMembers(ctx context.Context, urls []string, timeout time.Duration) (id wire.ID, members []wire.Member, from string, err error) {
+	err = errors.New("--initial-cluster names no other member")
+	for _, from = range urls {
+		attempt, cancel := context.WithTimeout(ctx, timeout)
+		id, members, err = s.ports.peerClient.Members(attempt, from)
+		if cancel(); err == nil {
+			break
+		}
+		s.log.Info("failed to get cluster response", "address", from, "error", err)
+	}
+	return id, members, from, err
+}
+
+// checkNeverStarted keeps a member that has lost its data from founding its cluster a second time:
+// it would have forgotten its votes.
+func (s *Server) checkNeverStarted(ctx context.Context, self wire.Member, otherURLs []string) error {
+	_, members, _, _ := s.askMembers(ctx, otherURLs, s.config.Cluster.ElectionTimeout) // in a new cluster the others may not be up
+	if slices.ContainsFunc(members, func(m wire.Member) bool { return m.ID == self.ID && len(m.ClientURLs) > 0 }) {
+		return fmt.Errorf("member %s has already been bootstrapped, but its data directory is empty: "+
+			"remove it from the cluster, add it again, and start it with --initial-cluster-state=existing", self.ID)
+	}
+	return nil
+}
+
+func (s *Server) join(ctx context.Context, dir *datadir.Dir, self wire.Member, otherURLs []string, expected int) ([]wire.Member, error) {
+	const timeout = 10 * time.Second
+	clusterID, members, from, err := s.askMembers(ctx, otherURLs, timeout)
+	if err != nil {
+		return nil, fmt.Errorf("cannot fetch cluster info from peer urls: %w", err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	version, err := s.ports.peerClient.Version(ctx, from)
+	if err == nil {
+		err = version.Check()
+	}
+	i := slices.IndexFunc(members, func(m wire.Member) bool { return config.SameURLs(ctx, m.PeerURLs, self.PeerURLs) })
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("cannot join the cluster of %s: %w", from, err)
+	case cluster.Series(wire.EtcdVersion).LessThan(cluster.Series(version.Cluster)):
+		return nil, fmt.Errorf("the cluster's version is %s, and this release speaks up to %s", version.Cluster, wire.EtcdVersion)
+	case i < 0:
+		return nil, fmt.Errorf("the cluster has no member with the peer URLs %v: run `etcdctl member add` first", self.PeerURLs)
+	case len(members) != expected:
+		return nil, fmt.Errorf("member count is unequal: the cluster has %d members, and --initial-cluster lists %d", len(members), expected)
+	}
+	return members, dir.Create(datadir.Seed{Cluster: clusterID, Member: members[i].ID}, s.log)
+}
+
+// checkIdentity refuses a directory that evidently belongs to another member or cluster.
+// A member may change its name or its addresses, but hardly to another member's, or both at once.
+func (s *Server) checkIdentity() error {
+	self, state := s.self(), s.replica.Cluster()
+	stored, known := state.Member(s.replica.ID())
+	resembles := func(m wire.Member) bool {
+		return m.Name == self.Name || slices.ContainsFunc(m.PeerURLs, func(u string) bool { return slices.Contains(self.PeerURLs, u) })
+	}
+	if !known || stored.Name == "" || resembles(stored) {
+		return nil
+	}
+	alone := len(state.Members) == 1 && len(s.config.Cluster.Initial) <= 1
+	if alone || s.config.Cluster.ForceNew {
+		s.log.Warn("the data directory was made under another name and other peer URLs", "stored-name", stored.Name, "stored-peer-urls", stored.PeerURLs)
+		return nil
+	}
+	return fmt.Errorf("%s belongs to another member, %s at %v in cluster %s, and not to %s at %v: check --data-dir, or keep either the name or a peer URL",
+		s.config.Member.DataDir, stored.Name, stored.PeerURLs, s.replica.ClusterID(), self.Name, self.PeerURLs)
+}
+
+func urlStrings(urls []url.URL) (all []string) {
+	for _, u := range urls {
+		all = append(all, u.String())
+	}
+	return all
+}

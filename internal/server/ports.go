@@ -1,0 +1,184 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/url"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/plinthdb/plinth/internal/certs"
+	"github.com/plinthdb/plinth/internal/listen"
+	"github.com/plinthdb/plinth/internal/peer"
+	"github.com/plinthdb/plinth/internal/web"
+)
+
+// sideConnectionsMax bounds the peer port and the metrics port, each apart from the clients.
+const sideConnectionsMax = 4096
+
+// ports is the member's sockets, and the certificates that secure them.
+type ports struct {
+	clientTLS, peerTLS *certs.Source
+	peerClient         *peer.Client
+	client             []*listen.Port
+}
+
+func (s *Server) loadCertificates() (err error) {
+	cfg, p := s.config, &s.ports
+	open := func(settings certs.Settings, kind string, urls []url.URL) (*certs.Source, error) {
+		auto := certs.Auto{Dir: filepath.Join(cfg.Member.DataDir, "fixtures", kind)}
+		for _, u := range urls {
+			auto.Hosts = append(auto.Hosts, u.Hostname())
+		}
+		source, err := certs.Open(settings, auto, s.log)
+		if err == nil {
+			s.atClose(func() error { source.Close(); return nil })
+		}
+		return source, err
+	}
+	if p.clientTLS, err = open(cfg.ClientTLS, "client", slices.Concat(cfg.Listen.Client, cfg.Listen.ClientHTTP)); err != nil {
+		return err
+	}
+	peerSettings := cfg.PeerTLS
+	if peerSettings.TrustedCAFile == "" { // as in etcd, peers found in DNS must then prove that they are of the domain
+		peerSettings.ServerName = cmp.Or(peerSettings.ServerName, cfg.Discovery.SRVDomain)
+	}
+	if p.peerTLS, err = open(peerSettings, "peer", cfg.Listen.Peer); err != nil {
+		return err
+	}
+	p.peerClient = peer.NewClient(s.dialPeer, func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := s.dialPeer(ctx, network, address)
+		if err != nil {
+			return nil, err
+		}
+		host, _, _ := net.SplitHostPort(address) // a unix socket may have none
+		return p.peerTLS.Handshake(ctx, conn, cmp.Or(host, "localhost"))
+	})
+	s.atClose(func() error { p.peerClient.CloseIdleConnections(); return nil })
+	return nil
+}
+
+func (s *Server) dialPeer(ctx context.Context, network, address string) (net.Conn, error) {
+	dialer := net.Dialer{Timeout: time.Second + s.config.Cluster.ElectionTimeout}
+	if local := s.config.PeerLocalAddr(); local.IsValid() && network == "tcp" {
+		dialer.LocalAddr = &net.TCPAddr{IP: local.AsSlice()}
+	}
+	return dialer.DialContext(ctx, network, address)
+}
+
+func (s *Server) openPorts() error {
+	cfg, p := s.config, &s.ports
+	site := web.New(web.Config{
+		Member: probes{s}, Versions: s.versions, ReadTimeout: s.replica.RequestTimeout(), Registerer: s.registry, Gatherer: s.registry, Log: s.log,
+	})
+	clientHandler, err := s.clientHandler(site)
+	if err != nil {
+		return err
+	}
+	clients := listen.Options{Limit: listen.NewLimit(cfg.Limits.MaxConnections), MaxStreams: cfg.Limits.MaxConcurrentStreams}
+	clientsHTTP := clients
+	if clientsHTTP.Mode = listen.HTTPOnly; len(cfg.Listen.ClientHTTP) > 0 {
+		clients.Mode = listen.GRPCOnly
+	}
+	metrics := listen.Options{Mode: listen.HTTPOnly, Limit: listen.NewLimit(sideConnectionsMax)}
+	peers := listen.Options{Mode: listen.HTTPOnly, Limit: listen.NewLimit(sideConnectionsMax), Peer: true}
+	if cfg.ClientTLS.CanServe() {
+		tls := p.clientTLS.ServerConfig("h2", "http/1.1")
+		clients.TLS, clientsHTTP.TLS, metrics.TLS = tls, tls, tls
+	}
+	if cfg.PeerTLS.CanServe() {
+		peers.TLS = p.peerTLS.PeerServerConfig("http/1.1")
+	}
+
+	if _, err := s.serve(cfg.Listen.Peer, peers, s.member.Handler()); err != nil {
+		return err
+	}
+	if p.client, err = s.serve(cfg.Listen.Client, clients, clientHandler); err != nil {
+		return err
+	}
+	if _, err := s.serve(cfg.Listen.ClientHTTP, clientsHTTP, clientHandler); err != nil {
+		return err
+	}
+	opened, err := s.serve(cfg.Listen.Metrics, metrics, site.MetricsHandler())
+	for _, port := range opened {
+		s.log.Info("serving metrics", "address", port.Addr().String())
+	}
+	return err
+}
+
+func (s *Server) clientHandler(site *web.Site) (_ http.Handler, err error) {
+	cfg := s.config
+	settings := web.ClientConfig{
+		MaxRequestBytes: cfg.Limits.MaxRequestBytes, CORS: cfg.HTTP.CORS, Hosts: cfg.HTTP.Hosts, Pprof: cfg.HTTP.Pprof,
+		CertNamesUser: func() bool { return cfg.ClientTLS.ClientCertAuth && s.replica.Auth.Policy().Enabled() },
+	}
+	if cfg.HTTP.Gateway {
+		inProcess := listen.NewInProcess()
+		if settings.Gateway, err = inProcess.Dial(); err != nil {
+			return nil, err
+		}
+		s.atClose(settings.Gateway.Close)
+		go func() { _ = s.api.Serve(inProcess) }() // until the services stop
+	}
+	return site.ClientHandler(settings)
+}
+
+func (s *Server) serve(urls []url.URL, options listen.Options, handler http.Handler) ([]*listen.Port, error) {
+	options.ReusePort, options.Log = s.config.Listen.ReusePort, s.log
+	opened, err := listen.Open(urls, options)
+	if err != nil {
+		return nil, err
+	}
+	httpServer := listen.NewHTTPServer(handler, options.MaxStreams, s.log)
+	s.atClose(func() error {
+		for _, port := range opened {
+			_ = port.Close() // the servers may have closed it already
+		}
+		return ignoreClosed(httpServer.Close())
+	})
+	for _, port := range opened {
+		if l := port.GRPC(); l != nil {
+			go func() { _ = s.api.Serve(l) }() // a port ends only when it is closed
+		}
+		if l := port.HTTP(); l != nil {
+			go func() { _ = httpServer.Serve(l) }()
+		}
+	}
+	return opened, nil
+}
+
+func ignoreClosed(err error) error {
+	if errors.Is(err, net.ErrClosed) {
+		return nil
+	}
+	return err
+}
+
+func (p *ports) logServing(log *slog.Logger) {
+	for _, port := range p.client {
+		if port.Secure() {
+			log.Info("serving client traffic securely", "address", port.Addr().String())
+		}
+		if port.Plain() {
+			log.Info("serving client traffic insecurely", "address", port.Addr().String())
+		}
+	}
+}
+
+// ClientURLs returns where the member listens for clients, with any port that the kernel chose.
+func (s *Server) ClientURLs() (urls []string) {
+	for _, port := range s.ports.client {
+		scheme := strings.Replace(port.Addr().Network(), "tcp", "http", 1)
+		if port.Secure() {
+			scheme += "s"
+		}
+		urls = append(urls, scheme+"://"+port.Addr().String())
+	}
+	return urls
+}

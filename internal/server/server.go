@@ -1,0 +1,281 @@
+// Package server wires one member together, starts its parts in order, and stops them in reverse.
+// It holds no state of the member's own.
+package server
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"github.com/prometheus/client_golang/prometheus"
+	"google.golang.org/grpc/keepalive"
+
+	"github.com/plinthdb/plinth/internal/api"
+	"github.com/plinthdb/plinth/internal/auth"
+	"github.com/plinthdb/plinth/internal/cluster"
+	"github.com/plinthdb/plinth/internal/config"
+	"github.com/plinthdb/plinth/internal/datadir"
+	"github.com/plinthdb/plinth/internal/disk"
+	"github.com/plinthdb/plinth/internal/machine"
+	"github.com/plinthdb/plinth/internal/memory"
+	"github.com/plinthdb/plinth/internal/replica"
+	"github.com/plinthdb/plinth/internal/watch"
+	"github.com/plinthdb/plinth/internal/wire"
+)
+
+// Options are what a member is given beside its configuration.
+type Options struct {
+	Logger *slog.Logger
+	Memory memory.Limit
+	FS     disk.FS // nil for the operating system's
+}
+
+// A Server is a running member.
+type Server struct {
+	config   *config.Config
+	options  Options
+	log      *slog.Logger
+	registry *prometheus.Registry
+
+	guard   *guard
+	replica *replica.Replica
+	member  *cluster.Member
+	watches *watch.Hub
+	api     *api.Server
+	ports   ports
+
+	ready, done chan struct{}
+	background  sync.WaitGroup
+	closers     []func() error // run last first
+}
+
+// Start recovers or creates a member and opens its ports. ctx bounds only that.
+// The member serves clients once it has caught up with its cluster: see Ready.
+func Start(ctx context.Context, cfg *config.Config, options Options) (_ *Server, err error) {
+	s := &Server{config: cfg, options: options, log: options.Logger, registry: prometheus.NewRegistry(), ready: make(chan struct{}), done: make(chan struct{})}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, s.closeAll())
+		}
+	}()
+	s.logStart()
+	tokens, err := auth.NewTokens(cfg.Auth.Token, cfg.Auth.TokenTTL, time.Now)
+	if err != nil {
+		return nil, err
+	}
+	s.guard = newGuard(cmp.Or(options.FS, vfs.Default), options.Memory, s.log, s.registry)
+	dir, err := datadir.Lock(datadir.Paths{FS: s.guard.fs, Data: cfg.Member.DataDir, WAL: cfg.Member.WALDir, Failover: cfg.Member.WALFailoverDir})
+	if err != nil {
+		return nil, err
+	}
+	s.atClose(dir.Close)
+	if err := s.loadCertificates(); err != nil {
+		return nil, err
+	}
+	remotes, err := s.prepare(ctx, dir)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.openReplica(dir, tokens); err != nil {
+		return nil, err
+	}
+	if err := s.assemble(remotes); err != nil {
+		return nil, err
+	}
+	if err := s.openPorts(); err != nil {
+		return nil, err
+	}
+	s.guard.protect(dir)
+	s.run()
+	return s, nil
+}
+
+func (s *Server) atClose(closer func() error) { s.closers = append(s.closers, closer) }
+
+func (s *Server) closeAll() (err error) {
+	for _, closer := range slices.Backward(s.closers) {
+		err = errors.Join(err, closer())
+	}
+	s.closers = nil
+	return err
+}
+
+func (s *Server) quota() int64 {
+	if s.config.Limits.QuotaBytes < 0 {
+		return math.MaxInt64
+	}
+	return cmp.Or(s.config.Limits.QuotaBytes, s.options.Memory.Quota())
+}
+
+func (s *Server) backlog() int64 {
+	return cmp.Or(s.config.Limits.BacklogBytes, s.options.Memory.Backlog())
+}
+
+func (s *Server) self() wire.Member {
+	return wire.Member{Name: s.config.Member.Name, PeerURLs: urlStrings(s.config.Advertise.Peer), ClientURLs: urlStrings(s.config.Advertise.Client)}
+}
+
+func (s *Server) logStart() {
+	cfg := s.config
+	for _, warning := range cfg.Warnings {
+		s.log.Warn(warning)
+	}
+	version, commit := Version()
+	s.log.Info("starting an etcd server", "etcd-version", wire.EtcdVersion, "plinth-version", version, "git-sha", commit,
+		"name", cfg.Member.Name, "data-dir", cfg.Member.DataDir, "wal-dir-dedicated", cfg.Member.WALDir, "wal-failover-dir", cfg.Member.WALFailoverDir,
+		"force-new-cluster", cfg.Cluster.ForceNew, "heartbeat-interval", cfg.Cluster.Heartbeat, "election-timeout", cfg.Cluster.ElectionTimeout,
+		"snapshot-count", cfg.History.SnapshotCount, "snapshot-catchup-entries", cfg.History.CatchupEntries,
+		"initial-advertise-peer-urls", s.self().PeerURLs, "advertise-client-urls", s.self().ClientURLs,
+		"quota-backend-bytes", s.quota(), "backlog-bytes", s.backlog(), "memory-limit-bytes", int64(s.options.Memory),
+		"max-request-bytes", cfg.Limits.MaxRequestBytes, "v2-deprecation", "write-only")
+}
+
+func (s *Server) openReplica(dir *datadir.Dir, tokens *auth.Tokens) (err error) {
+	cfg, began := s.config, time.Now()
+	s.replica, err = replica.Open(replica.Config{
+		Dir: dir, Machine: machine.Config{
+			LeaseTTLMin: int64(math.Ceil(1.5 * cfg.Cluster.ElectionTimeout.Seconds())), LearnersMax: cfg.Cluster.MaxLearners,
+			RecentBytes: int(s.options.Memory.Recent()), Tokens: tokens,
+		},
+		Heartbeat: cfg.Cluster.Heartbeat, ElectionTimeout: cfg.Cluster.ElectionTimeout,
+		BacklogBytes: s.backlog(), RequestBytesMax: cfg.Limits.MaxRequestBytes, SegmentBytes: segmentBytes(dir),
+		FlushEntries: cfg.History.SnapshotCount, CatchUpEntries: cfg.History.CatchupEntries,
+		ForceNewCluster: cfg.Cluster.ForceNew, Logger: s.log, Metrics: replica.NewMetrics(s.registry),
+	})
+	if err != nil {
+		return err
+	}
+	s.atClose(s.replica.Close)
+	s.log.Info("recovered the local member", "cluster-id", dir.Cluster, "local-member-id", dir.Member,
+		"applied-index", s.replica.Applied().Index, "revision", s.replica.KV.View().Rev, "took", time.Since(began))
+	return s.checkIdentity()
+}
+
+// assemble builds what stands on the replica.
+func (s *Server) assemble(remotes []wire.Member) (err error) {
+	cfg := s.config
+	settings := cluster.Config{
+		Self: s.self(), Remotes: remotes, Client: s.ports.peerClient,
+		Heartbeat: cfg.Cluster.Heartbeat, ElectionTimeout: cfg.Cluster.ElectionTimeout,
+		StrictReconfig: cfg.Cluster.StrictReconfig, RaiseVersion: cfg.Cluster.RaiseVersion,
+		RetainPeriod: cfg.History.RetainPeriod, RetainRevisions: cfg.History.RetainRevisions,
+		HashCheckEvery: cfg.Checks.CorruptInterval, Logger: s.log, Registerer: s.registry,
+	}
+	if cfg.Gates.CompactHashCheck {
+		settings.CompactionCheckEvery = cfg.Checks.CompactHashInterval
+	}
+	s.member = cluster.New(s.replica, settings)
+	s.atClose(func() error { s.member.Close(); return nil })
+	s.watches = watch.NewHub(s.replica.KV, watch.Config{ProgressInterval: cfg.History.WatchProgressInterval, FragmentBytes: cfg.Limits.MaxRequestBytes})
+	s.api, err = api.New(api.Config{
+		Replica: s.replica, Member: s.member, Watches: s.watches, OutOfRoom: s.guard.outOfRoom,
+		QuotaBytes: s.quota(), ResponseBytes: s.options.Memory.Responses(),
+		RequestBytesMax: cfg.Limits.MaxRequestBytes, TxnOpsMax: cfg.Limits.MaxTxnOps, StreamsMax: cfg.Limits.MaxConcurrentStreams,
+		BcryptCost: cfg.Auth.BcryptCost, CertNamesUser: cfg.ClientTLS.ClientCertAuth,
+		Keepalive: keepalive.ServerParameters{Time: cfg.Keepalive.Interval, Timeout: cfg.Keepalive.Timeout}, PingsMinTime: cfg.Keepalive.MinTime,
+		SlowApply: cfg.Slow.Apply, SlowCall: cfg.Slow.Unary,
+		Logger: s.log, Registerer: s.registry, ExtensiveMetrics: cfg.HTTP.ExtensiveMetrics,
+	})
+	if err != nil {
+		return err
+	}
+	s.atClose(func() error { s.api.Stop(); return nil })
+	s.registerMetrics()
+	return nil
+}
+
+func (s *Server) run() {
+	ctx, cancel := context.WithCancel(context.Background())
+	s.atClose(func() error { cancel(); s.background.Wait(); return nil })
+	s.replica.Start(s.member, replica.Hooks{KeysChanged: s.watches.Notify, ClusterChanged: s.member.Changed})
+	s.background.Go(func() { s.watches.Run(ctx) })
+	s.background.Go(func() { s.member.Run(ctx) })
+	s.background.Go(func() { s.guard.watchStalls(ctx, s.replica.Pending, s.api.Reads.Load) })
+	s.background.Go(func() { s.guard.watchRoom(ctx) })
+	s.background.Go(func() { s.scrub(ctx) })
+	s.background.Go(func() {
+		if err := s.becomeReady(ctx); err != nil && ctx.Err() == nil {
+			s.replica.Fail(err)
+		}
+	})
+	s.background.Go(func() {
+		defer close(s.done)
+		select {
+		case <-s.replica.Done():
+		case <-s.member.Gone():
+		case <-ctx.Done():
+		}
+	})
+}
+
+func (s *Server) becomeReady(ctx context.Context) error {
+	if s.config.Gates.InitialCorruptCheck {
+		if err := s.member.CheckAtStart(ctx); err != nil {
+			return err
+		}
+	}
+	if err := s.member.Announce(ctx); err != nil {
+		return err
+	}
+	s.api.Open()
+	s.log.Info("ready to serve client requests")
+	s.ports.logServing(s.log)
+	close(s.ready)
+	return nil
+}
+
+// scrub looks for damage at a pace that a disk does not notice. Current values are served from
+// memory, so nothing else would read them from the disk before the next restart.
+func (s *Server) scrub(ctx context.Context) {
+	const bytesPerSecond = 8 << 20
+	for pause := time.Minute; ; pause = 15 * time.Minute {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+		if err := s.replica.Scrub(ctx, bytesPerSecond); err != nil && ctx.Err() == nil {
+			s.log.Warn("the scrub did not finish", "error", err)
+		}
+	}
+}
+
+// Ready is closed once the member serves clients.
+func (s *Server) Ready() <-chan struct{} { return s.ready }
+
+// Done is closed once the member has failed, or has been removed from its cluster. It must still be closed.
+func (s *Server) Done() <-chan struct{} { return s.done }
+
+// Err returns why the member has failed, or nil.
+func (s *Server) Err() error { return s.replica.Err() }
+
+// Close hands over any leadership, lets calls under way finish, and stops the member.
+// It returns the error with which the member has failed, if it has. Call it once.
+func (s *Server) Close() error {
+	s.log.Info("closing etcd server", "name", s.config.Member.Name)
+	grace := 2 * s.config.Cluster.ElectionTimeout
+	if s.Err() != nil {
+		grace = 0
+	}
+	if s.replica.Leading() != 0 {
+		ctx, cancel := context.WithTimeout(context.Background(), grace)
+		defer cancel()
+		if err := s.replica.HandOver(ctx, 0); err != nil {
+			s.log.Warn("leadership transfer failed", "error", err)
+		}
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), grace)
+	defer cancel()
+	s.api.Shutdown(ctx)
+	if err := errors.Join(s.closeAll(), s.Err()); err != nil {
+		return err
+	}
+	s.log.Info("closed etcd server", "name", s.config.Member.Name)
+	return nil
+}
