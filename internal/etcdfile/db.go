@@ -45,6 +45,12 @@ func (db *DB) Close() error { return db.file.Close() }
 // Meta says which state the database holds.
 func (db *DB) Meta() Meta { return db.meta }
 
+// StorageVersion returns the version that etcd has marked the file with, which 3.5 never does.
+func (db *DB) StorageVersion() string { return db.storageVersion }
+
+// Size returns the bytes of the file's pages, which bound those of its rows.
+func (db *DB) Size() int64 { return int64(db.bolt.pages * db.bolt.pageSize) }
+
 // HasChecksum reports whether a SHA-256 follows the last page, as it does in a saved snapshot.
 func (db *DB) HasChecksum() bool { return db.file.size%512 == sha256.Size }
 
@@ -187,7 +193,7 @@ type Status struct {
 
 // Status does all that Check does, and sums the file up. To count the live keys it holds a 16-byte hash of each.
 func (db *DB) Status() (Status, error) {
-	status := Status{TotalSize: int64(db.bolt.pages * db.bolt.pageSize), Version: db.storageVersion}
+	status := Status{TotalSize: db.Size(), Version: db.storageVersion}
 	sum, live := crc32.New(castagnoli), map[[2]uint64]struct{}{}
 	high, low := maphash.MakeSeed(), maphash.MakeSeed()
 	err := db.scan(sum, func(at wire.RevisionKey, key []byte) {

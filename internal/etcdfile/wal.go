@@ -27,6 +27,7 @@ type WAL struct {
 
 	files   []sharedFile
 	after   uint64
+	term    uint64       // of entry after, or zero if the log does not say
 	entries []entryPlace // entries[i] has index after+1+i
 	skipped bool         // the log has jumped past the index after the last of entries
 }
@@ -59,6 +60,17 @@ func (w *WAL) Close() (err error) {
 
 // LastIndex returns the index of the last entry that Entries yields, or afterIndex if it yields none.
 func (w *WAL) LastIndex() uint64 { return w.after + uint64(len(w.entries)) }
+
+// Term returns the term of the entry at afterIndex or above, or zero if the log has neither it nor a mark for it.
+func (w *WAL) Term(index uint64) uint64 {
+	switch {
+	case index == w.after:
+		return w.term
+	case index < w.after || index > w.LastIndex():
+		return 0
+	}
+	return w.entries[index-w.after-1].term
+}
 
 // Entries yields the entries above afterIndex that no later one has replaced, and ends after the first error.
 // Those above the hard state's commit index may not be committed.
@@ -173,6 +185,9 @@ func (w *WAL) addSnapshot(data []byte) error {
 		return err
 	}
 	w.Snapshots = append(w.Snapshots, mark)
+	if mark.GetIndex() == w.after {
+		w.term = mark.GetTerm()
+	}
 	// A leader's snapshot replaces the log of a follower that had strayed. Terms never fall along a log.
 	if index := mark.GetIndex(); w.after <= index && index < w.LastIndex() && w.entries[index-w.after].term < mark.GetTerm() {
 		w.entries = w.entries[:index-w.after]
@@ -189,8 +204,10 @@ func (w *WAL) addEntry(data []byte, place entryPlace) error {
 	index := entry.GetIndex()
 	place.term, w.skipped = entry.GetTerm(), false
 	switch {
-	case index <= w.after:
-		w.entries = w.entries[:0]
+	case index < w.after:
+		w.entries, w.term = w.entries[:0], 0
+	case index == w.after:
+		w.entries, w.term = w.entries[:0], place.term
 	case index-1 <= w.LastIndex():
 		w.entries = append(w.entries[:index-1-w.after], place)
 	default:
