@@ -80,7 +80,7 @@ func (d *Dir) stage(id Identity, seed Seed, logger *slog.Logger) error {
 
 func (d *Dir) discardStaging() (err error) {
 	for _, name := range []string{stagingName, readyName} {
-		if id, errID := d.readIdentity(d.top(name)); errID == nil {
+		if id, errID := d.readIdentity(d.FS, d.top(name)); errID == nil {
 			err = errors.Join(err, d.FS.RemoveAll(d.logIn(d.top(name), id.Log).Dir))
 		}
 		err = errors.Join(err, d.FS.RemoveAll(d.top(name)))

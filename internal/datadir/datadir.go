@@ -137,7 +137,7 @@ func (d *Dir) exists(path string) bool {
 
 // Open reads the identity of a directory of kind Plinth.
 func (d *Dir) Open() (err error) {
-	if d.Identity, err = d.readIdentity(d.home); err != nil {
+	if d.Identity, err = d.readIdentity(d.FS, d.home); err != nil {
 		return Explain(err)
 	}
 	if dir := d.LogOptions().Dir; !d.exists(dir) {
@@ -146,17 +146,28 @@ func (d *Dir) Open() (err error) {
 	return nil
 }
 
-func (d *Dir) readIdentity(home string) (id Identity, err error) {
+// CheckIdentity reads the identity file again, through reader.
+func (d *Dir) CheckIdentity(reader disk.FS) error {
+	id, err := d.readIdentity(reader, d.home)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, errNewerFormat) || err == nil && id != d.Identity {
+		return disk.Damaged(d.FS.PathJoin(d.home, identityName), "it is missing, or its checksum is not what it was at start-up")
+	}
+	return err
+}
+
+var errNewerFormat = errors.New("run a newer Plinth, or restore a snapshot")
+
+func (d *Dir) readIdentity(reader disk.FS, home string) (id Identity, err error) {
 	path := d.FS.PathJoin(home, identityName)
-	data, err := disk.ReadFile(d.FS, path)
+	data, err := disk.ReadFile(reader, path)
 	if err != nil {
 		return id, err
 	}
 	// The version is read by itself first: a later format may hold anything beside it.
 	var stamp struct{ Format int }
 	if json.Unmarshal(data, &stamp) == nil && stamp.Format > Format {
-		return id, fmt.Errorf("%s has format version %d, and this release reads up to %d: run a newer Plinth, or restore a snapshot (%s)",
-			d.Data, stamp.Format, Format, path)
+		return id, fmt.Errorf("%s has format version %d, and this release reads up to %d: %w; if no newer one has run here, %s fails its checksum",
+			d.Data, stamp.Format, Format, errNewerFormat, path)
 	}
 	if json.Unmarshal(data, &id) != nil || id.Checksum != id.sum() {
 		return id, disk.Damaged(path, "its checksum does not match")

@@ -34,8 +34,9 @@ type Options struct {
 
 // A Store is one state directory. It is safe for concurrent use.
 type Store struct {
-	db      *pebble.DB
-	options Options
+	db           *pebble.DB
+	options      Options
+	tableOptions sstable.ReaderOptions
 
 	mu      sync.Mutex
 	users   sync.WaitGroup  // calls under way, which Close waits for
@@ -82,6 +83,8 @@ func open(o Options, create bool) (*Store, error) {
 	options.Experimental.ReadSamplingMultiplier = -1
 	options.TargetFileSizes[0] = 16 << 20
 	options.Levels[0] = pebble.LevelOptions{BlockSize: 32 << 10, Compression: func() *sstable.CompressionProfile { return sstable.NoCompression }}
+	options.EnsureDefaults()
+	s.tableOptions = options.MakeReaderOptions()
 	var err error
 	if s.db, err = pebble.Open(o.Dir, options); err != nil {
 		return nil, s.classify(err)

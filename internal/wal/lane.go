@@ -3,18 +3,20 @@ package wal
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"math/rand/v2"
 	"strconv"
+	"strings"
+	"sync"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
-	"github.com/cockroachdb/pebble/v2/vfs/atomicfs"
 
 	"github.com/plinthdb/plinth/internal/disk"
 )
 
-// headMarker names the file that holds a lane's newest segment number. Without it, a log whose
-// newest segment was deleted would look like a whole, shorter log.
-const headMarker = "head"
+// headPrefix starts the name of an empty file, which ends in a lane's newest segment number.
+// Without it, a log whose newest segment was deleted would look like a whole, shorter log.
+const headPrefix = "head-"
 
 // A lane is the segments in one directory. It syncs each record before it writes the next, so
 // only its last record can be torn. It never appends to a segment of an earlier run.
@@ -24,14 +26,19 @@ type lane struct {
 	log, number  uint64
 	segmentBytes int
 
-	segments []segment // oldest first
-	file     vfs.File  // the newest segment, once this run has made one
-	salt     uint32
-	offset   int
-	buffer   []byte // the record to write
+	mu       sync.Mutex // held to change segments, and by Scrub to read it
+	segments []segment  // oldest first
+
+	file   vfs.File // the newest segment, once this run has made one
+	salt   uint32
+	offset int
+	buffer []byte // the record to write
 }
 
-type segment struct{ number, lastSeq uint64 }
+type segment struct {
+	number, lastSeq uint64
+	end             int // of its last durable record
+}
 
 func segmentName(number uint64) string { return fmt.Sprintf("%016d.log", number) }
 
@@ -59,15 +66,20 @@ func (l *lane) write(seq, keepFrom uint64) error {
 		return fmt.Errorf("sync %s: %w", l.path(l.head()), err)
 	}
 	l.offset += len(l.buffer)
-	l.segments[len(l.segments)-1].lastSeq = seq
+	l.mu.Lock()
+	l.segments[len(l.segments)-1] = segment{l.head(), seq, l.offset}
+	l.mu.Unlock()
 	if cap(l.buffer) > l.segmentBytes/4 {
 		l.buffer = nil
 	}
 	for l.needless(keepFrom) {
-		if err := l.fs.Remove(l.path(l.segments[0].number)); err != nil {
+		path := l.path(l.segments[0].number)
+		l.mu.Lock()
+		l.segments = l.segments[1:]
+		l.mu.Unlock()
+		if err := l.fs.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
-		l.segments = l.segments[1:]
 	}
 	return nil
 }
@@ -76,9 +88,10 @@ func (l *lane) needless(keepFrom uint64) bool {
 	return len(l.segments) > 1 && l.segments[0].lastSeq < keepFrom
 }
 
-// roll starts a new segment. It gets its whole size at once, which spares each sync a change of metadata.
+// roll starts a new segment. It gets its whole size at once, so that no record meets a full disk
+// or changes the size, and so that a shorter file is known to be damaged.
 func (l *lane) roll(firstSeq uint64) error {
-	header := segmentHeader{salt: rand.Uint32(), log: l.log, lane: l.number, number: l.head() + 1, firstSeq: firstSeq}
+	header := segmentHeader{salt: rand.Uint32(), log: l.log, lane: l.number, number: l.head() + 1, firstSeq: firstSeq, size: uint64(l.segmentBytes)}
 	file, err := l.fs.Create(l.path(header.number), vfs.WriteCategoryUnspecified)
 	if err != nil {
 		return err
@@ -94,16 +107,41 @@ func (l *lane) roll(firstSeq uint64) error {
 	}
 	err = l.close()
 	l.file, l.salt, l.offset = file, header.salt, segmentHeaderBytes
-	l.segments = append(l.segments, segment{number: header.number})
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.segments = append(l.segments, segment{number: header.number, end: l.offset})
 	return err
 }
 
+// markHead removes the old marks only once the new one is durable. The highest counts.
 func (l *lane) markHead(number uint64) error {
-	marker, _, err := atomicfs.LocateMarker(l.fs, l.dir, headMarker)
+	names, err := l.fs.List(l.dir)
 	if err != nil {
 		return err
 	}
-	return errors.Join(marker.Move(strconv.FormatUint(number, 10)), marker.RemoveObsolete(), marker.Close())
+	mark := headPrefix + strconv.FormatUint(number, 10)
+	file, err := l.fs.Create(l.fs.PathJoin(l.dir, mark), vfs.WriteCategoryUnspecified)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(file.Close(), disk.SyncDir(l.fs, l.dir)); err != nil {
+		return err
+	}
+	for _, name := range names {
+		if markedHead(name) != 0 && name != mark {
+			err = errors.Join(err, l.fs.Remove(l.fs.PathJoin(l.dir, name)))
+		}
+	}
+	return err
+}
+
+// markedHead returns the segment that a file's name marks as the newest, or zero.
+func markedHead(name string) uint64 {
+	digits, ok := strings.CutPrefix(name, headPrefix)
+	if number, err := strconv.ParseUint(digits, 10, 64); ok && err == nil {
+		return number
+	}
+	return 0
 }
 
 func (l *lane) close() error {

@@ -12,7 +12,7 @@ import (
 // A segment is a header, then records at multiples of alignment, then zeros. Numbers are
 // little-endian, and each checksum is a CRC-32C.
 //
-//	segment header  checksum:4 salt:4 magic:8 log:8 lane:8 segment:8 firstSeq:8
+//	segment header  checksum:4 salt:4 magic:8 log:8 lane:8 segment:8 firstSeq:8 size:8
 //	record header   checksum:4 payloadChecksum:4 payloadLength:8 seq:8
 //	payload         term:8 vote:8 commit:8 generation:8 keepFrom:8 head0:8 head1:8 firstIndex:8 entry...
 //	entry           term:uvarint type:1 length:uvarint data
@@ -20,7 +20,7 @@ import (
 // A record header's checksum is seeded with the segment's random salt and the record's offset,
 // so that a stored value cannot pass for a record.
 const (
-	segmentHeaderBytes = 48
+	segmentHeaderBytes = 56
 	recordHeaderBytes  = 24
 	payloadFixedBytes  = 64
 	alignment          = 8
@@ -124,11 +124,12 @@ type segmentHeader struct {
 	salt              uint32
 	log, lane, number uint64
 	firstSeq          uint64 // every earlier record was durable when the segment was made
+	size              uint64 // of the file when it was made
 }
 
 func (h segmentHeader) encode() []byte {
 	b := append(le.AppendUint32(make([]byte, 4, segmentHeaderBytes), h.salt), magic...)
-	for _, n := range [...]uint64{h.log, h.lane, h.number, h.firstSeq} {
+	for _, n := range [...]uint64{h.log, h.lane, h.number, h.firstSeq, h.size} {
 		b = le.AppendUint64(b, n)
 	}
 	le.PutUint32(b, crc32.Checksum(b[4:], castagnoli))
@@ -139,5 +140,5 @@ func parseSegmentHeader(b []byte) (h segmentHeader, ok bool) {
 	if len(b) < segmentHeaderBytes || string(b[8:16]) != magic || le.Uint32(b) != crc32.Checksum(b[4:segmentHeaderBytes], castagnoli) {
 		return h, false
 	}
-	return segmentHeader{le.Uint32(b[4:]), le.Uint64(b[16:]), le.Uint64(b[24:]), le.Uint64(b[32:]), le.Uint64(b[40:])}, true
+	return segmentHeader{le.Uint32(b[4:]), le.Uint64(b[16:]), le.Uint64(b[24:]), le.Uint64(b[32:]), le.Uint64(b[40:]), le.Uint64(b[48:])}, true
 }

@@ -1,15 +1,16 @@
 package wal
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
 
-	"github.com/cockroachdb/pebble/v2/vfs/atomicfs"
 	"go.etcd.io/raft/v3/raftpb"
 
 	"github.com/plinthdb/plinth/internal/disk"
@@ -30,6 +31,24 @@ type finding struct {
 	// durable is the highest sequence number that a segment header vouches for, and witness is that segment.
 	durable uint64
 	witness string
+	torn    []tear
+}
+
+// A tear is a segment that ends in a bad record, after the record numbered after or before any.
+type tear struct {
+	path  string
+	after uint64
+}
+
+// blame returns the file most likely to have held a record that is missing, or else dir.
+func (f *finding) blame(dir string, seq uint64) string {
+	best := tear{path: dir}
+	for _, t := range f.torn {
+		if t.after < seq && t.after >= best.after {
+			best = t
+		}
+	}
+	return best.path
 }
 
 // recover reads the lanes. With settle it also syncs them: a killed process may have left a
@@ -46,7 +65,7 @@ func (l *Log) recover(settle bool) (contents Contents, err error) {
 	records = slices.CompactFunc(records, func(a, b record) bool { return a.seq == b.seq })
 	dir := l.lanes[0].dir
 	if len(records) == 0 {
-		return contents, disk.Damaged(dir, "the log has no record with a valid checksum")
+		return contents, disk.Damaged(found.blame(dir, math.MaxUint64), "the log has no record with a valid checksum")
 	}
 	l.last = records[len(records)-1]
 	l.last.entries = nil
@@ -54,7 +73,7 @@ func (l *Log) recover(settle bool) (contents Contents, err error) {
 		return contents, err
 	}
 	if l.last.seq < found.durable {
-		return contents, disk.Damaged(dir, "record %d, synced before %s was made, is missing or fails its checksum", found.durable, found.witness)
+		return contents, disk.Damaged(found.blame(dir, found.durable), "record %d, synced before %s was made, is missing or fails its checksum", found.durable, found.witness)
 	}
 
 	want := l.last.keepFrom
@@ -63,7 +82,9 @@ func (l *Log) recover(settle bool) (contents Contents, err error) {
 			continue
 		}
 		if r.seq != want {
-			return contents, disk.Damaged(dir, "records %d to %d are missing or fail their checksums; a segment may have been deleted", want, r.seq-1)
+			// A bad last record may be to blame too, if it had given these up.
+			return contents, disk.Damaged(found.blame(found.blame(dir, math.MaxUint64), r.seq), "records %d to %d are missing or fail their checksums; "+
+				"a segment may have been deleted, or a directory of the log replaced by an old copy", want, r.seq-1)
 		}
 		want++
 		l.mark(&r)
@@ -109,26 +130,25 @@ func (l *lane) read(found *finding, settle bool) error {
 	} else if err != nil {
 		return fmt.Errorf("read the log: %w", err)
 	}
-	marked, err := atomicfs.ReadMarker(l.fs, l.dir, headMarker)
-	if err != nil {
-		return err
+	var head uint64 // with no mark, no segment is complete
+	for _, name := range names {
+		head = max(head, markedHead(name))
 	}
-	head, _ := strconv.ParseUint(marked, 10, 64) // with no marker, no segment is complete
 	slices.Sort(names)
 	for _, name := range names {
 		number, err := strconv.ParseUint(strings.TrimSuffix(name, ".log"), 10, 64)
 		if err != nil || name != segmentName(number) {
 			continue
 		}
-		data, err := disk.ReadFile(l.fs, l.path(number))
+		data, err := disk.ReadFile(disk.Uncached(l.fs), l.path(number))
 		if err != nil {
 			return err
 		}
 		if number > head {
-			// A crash cut its making short, so it holds no record; or else the marker is wrong.
+			// A crash cut its making short, so it holds no record; or else the mark is wrong.
 			header, _ := parseSegmentHeader(data)
 			if _, _, used := payloadAt(data, header.salt, segmentHeaderBytes); used {
-				return disk.Damaged(l.path(number), "the segment is newer than the marker file beside it says")
+				return disk.Damaged(l.path(number), "the segment is newer than the file %sN beside it says, or that file is missing", headPrefix)
 			}
 			continue
 		}
@@ -153,50 +173,67 @@ func (l *lane) settle() error {
 	return errors.Join(file.Sync(), file.Close(), disk.SyncDir(l.fs, l.dir))
 }
 
-func (l *lane) readSegment(number uint64, data []byte, found *finding) error {
+func (l *lane) checkHeader(number uint64, data []byte) (header segmentHeader, err error) {
 	path := l.path(number)
 	header, ok := parseSegmentHeader(data)
 	switch {
 	case !ok:
-		return disk.Damaged(path, "the segment's header fails its checksum")
+		err = disk.Damaged(path, "the segment's header fails its checksum")
 	case header.log != l.log:
-		return fmt.Errorf("%s belongs to the log of another member or data directory; check --wal-dir and --wal-failover-dir", path)
+		err = fmt.Errorf("%s belongs to the log of another member or data directory; check --wal-dir and --wal-failover-dir", path)
 	case header.lane != l.number:
-		return fmt.Errorf("%s is in the wrong place: the log's first and second directories are swapped", path)
+		err = fmt.Errorf("%s is in the wrong place: the log's first and second directories are swapped", path)
 	case header.number != number:
-		return disk.Damaged(path, "the file holds segment %d", header.number)
+		err = disk.Damaged(path, "the file holds segment %d", header.number)
+	case uint64(len(data)) < header.size:
+		err = disk.Damaged(path, "the file has been cut from %d bytes to %d", header.size, len(data))
+	}
+	return header, err
+}
+
+// readSegment takes the records up to the first bad one. That one is a torn tail, which was never
+// acknowledged, only if no valid record follows: a record is synced before the next is written.
+func (l *lane) readSegment(number uint64, data []byte, found *finding) error {
+	path := l.path(number)
+	header, err := l.checkHeader(number, data)
+	if err != nil {
+		return err
 	}
 	if header.firstSeq > found.durable+1 {
 		found.durable, found.witness = header.firstSeq-1, path
 	}
 	seg := segment{number: number}
-	err := eachPayload(path, data, header.salt, func(seq uint64, payload []byte) error {
+	seg.end, err = eachPayload(data, header.salt, func(seq uint64, payload []byte) error {
 		r, err := parseRecord(seq, payload)
 		found.records, seg.lastSeq = append(found.records, r), seq
 		return err
 	})
+	if err != nil {
+		return disk.Damaged(path, "the record at offset %d: %v", seg.end, err)
+	}
 	l.segments = append(l.segments, seg)
-	return err
+	if rest := data[min(seg.end, len(data)):]; bytes.Count(rest, []byte{0}) == len(rest) {
+		return nil
+	}
+	for later := seg.end + alignment; later < len(data); later += alignment {
+		if _, _, ok := payloadAt(data, header.salt, later); ok {
+			return disk.Damaged(path, "the record at offset %d fails its checksum, and a later one shows that it was synced", seg.end)
+		}
+	}
+	found.torn = append(found.torn, tear{path, max(seg.lastSeq, header.firstSeq-1)})
+	return nil
 }
 
-// eachPayload visits a segment's records up to the first bad one. That one is a torn tail, which
-// was never acknowledged, only if no valid record follows: a record is synced before the next is written.
-func eachPayload(path string, data []byte, salt uint32, visit func(seq uint64, payload []byte) error) error {
-	offset := segmentHeaderBytes
-	for {
+// eachPayload visits a segment's records up to the first bad one, and returns that one's offset.
+func eachPayload(data []byte, salt uint32, visit func(seq uint64, payload []byte) error) (offset int, err error) {
+	for offset = segmentHeaderBytes; ; {
 		seq, payload, ok := payloadAt(data, salt, offset)
 		if !ok {
-			break
+			return offset, nil
 		}
 		if err := visit(seq, payload); err != nil {
-			return disk.Damaged(path, "the record at offset %d: %v", offset, err)
+			return offset, err
 		}
 		offset += recordHeaderBytes + aligned(len(payload))
 	}
-	for later := offset + alignment; later < len(data); later += alignment {
-		if _, _, ok := payloadAt(data, salt, later); ok {
-			return disk.Damaged(path, "the record at offset %d fails its checksum, and a later one shows that it was synced", offset)
-		}
-	}
-	return nil
 }

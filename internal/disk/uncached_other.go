@@ -1,0 +1,7 @@
+//go:build !linux
+
+package disk
+
+import "github.com/cockroachdb/pebble/v2/vfs"
+
+func dropCache(vfs.File) {}
