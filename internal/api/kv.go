@@ -81,12 +81,28 @@ func (s kvServer) rangeStream(stream grpc.ServerStream) error {
 	if err := s.mayRange(stream.Context(), r); err != nil {
 		return err
 	}
+	if r.SortTarget != pb.RangeRequest_KEY {
+		return s.sendSorted(stream, r)
+	}
 	return s.replica.KV.RangeStream(r, chunkBytes, func(chunk *mvcc.RangeResult) error {
 		if err := stream.Context().Err(); err != nil {
 			return err
 		}
 		return stream.SendMsg(s.encodeChunk(chunk))
 	})
+}
+
+// sendSorted answers in one message, within the budget, since a sort needs all of the keys at once.
+func (s kvServer) sendSorted(stream grpc.ServerStream, r *pb.RangeRequest) error {
+	result, err := s.replica.KV.Range(r)
+	if err != nil {
+		return err
+	}
+	m := s.encodeChunk(result)
+	if err := s.responses.charge(stream.Context(), m, false); err != nil {
+		return err
+	}
+	return stream.SendMsg(m)
 }
 
 func (s kvServer) put(ctx context.Context, r *pb.PutRequest) (*message, error) {

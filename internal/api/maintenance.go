@@ -65,9 +65,9 @@ func (s maintenanceServer) Alarm(ctx context.Context, r *pb.AlarmRequest) (*pb.A
 	return propose[*pb.AlarmResponse](ctx, s.Server, &pb.InternalRaftRequest{Alarm: r})
 }
 
-// Defragment has nothing to do: space comes back by itself after a compaction.
+// Defragment has nothing to do: space comes back by itself after a compaction. As in etcd, its answer has no header.
 func (s maintenanceServer) Defragment(context.Context, *pb.DefragmentRequest) (*pb.DefragmentResponse, error) {
-	return &pb.DefragmentResponse{Header: s.currentHeader()}, nil
+	return &pb.DefragmentResponse{}, nil
 }
 
 // Hash covers the keys alone. etcd's covers its file, which no other store can match.

@@ -37,7 +37,7 @@ func checkRangeStream(r *pb.RangeRequest) error {
 	switch err := checkRange(r); {
 	case err != nil:
 		return err
-	case r.SortTarget != pb.RangeRequest_KEY || r.SortOrder == pb.RangeRequest_DESCEND:
+	case r.SortOrder == pb.RangeRequest_DESCEND, r.SortOrder == pb.RangeRequest_ASCEND && r.SortTarget != pb.RangeRequest_KEY:
 		return status.Error(codes.Unimplemented, "RangeStream does not support custom sort orders")
 	case r.MinModRevision|r.MaxModRevision|r.MinCreateRevision|r.MaxCreateRevision != 0:
 		return status.Error(codes.Unimplemented, "RangeStream does not support revision filters")
