@@ -9,6 +9,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"encoding/asn1"
 	"encoding/pem"
 	"errors"
 	"log/slog"
@@ -243,6 +244,33 @@ func TestRevocationIsNotHeldUpByABadKey(t *testing.T) {
 		want(t, both(src.ServerConfig(), other), "revoked")
 		want(t, both(other.ServerConfig(), src), "revoked")
 	}
+}
+
+func TestRevocationListOfVersion1(t *testing.T) {
+	ca := issue(nil, "ca")
+	victim := issue(ca, "victim")
+	// Version 1 has no version field and no extensions. A list's signature is not checked.
+	type toBeSigned struct {
+		Algorithm pkix.AlgorithmIdentifier
+		Issuer    pkix.RDNSequence
+		Issued    time.Time
+		Revoked   []pkix.RevokedCertificate
+	}
+	algorithm, now := pkix.AlgorithmIdentifier{Algorithm: asn1.ObjectIdentifier{1, 2, 840, 10045, 4, 3, 2}}, time.Now().UTC()
+	list := struct {
+		Content   toBeSigned
+		Algorithm pkix.AlgorithmIdentifier
+		Signature asn1.BitString
+	}{
+		Content:   toBeSigned{algorithm, ca.cert.Subject.ToRDNSequence(), now, []pkix.RevokedCertificate{{SerialNumber: victim.cert.SerialNumber, RevocationTime: now}}},
+		Algorithm: algorithm,
+	}
+	s := settings(t, ca, issue(ca, "a"))
+	s.CRLFile = filepath.Join(t.TempDir(), "crl")
+	write(t, s.CRLFile, must(asn1.Marshal(list)))
+	server := source(s).ServerConfig()
+	want(t, both(server, source(settings(t, ca, victim))), "revoked")
+	want(t, both(server, source(settings(t, ca, issue(ca, "other")))), "")
 }
 
 func TestFilesSavedOnWindows(t *testing.T) {

@@ -126,11 +126,11 @@ func (m *material) setRevoked(data []byte) error {
 	}
 	revoked := map[string]bool{}
 	for _, der := range lists {
-		list, err := x509.ParseRevocationList(der)
+		list, err := x509.ParseDERCRL(der) //nolint:staticcheck // its successor refuses version 1, which `openssl ca -gencrl` writes and etcd 3.5 takes
 		if err != nil {
 			return err
 		}
-		for _, entry := range list.RevokedCertificateEntries {
+		for _, entry := range list.TBSCertList.RevokedCertificates {
 			revoked[entry.SerialNumber.Text(16)] = true
 		}
 	}
