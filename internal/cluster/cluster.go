@@ -81,6 +81,12 @@ func (m *Member) Gone() <-chan struct{} { return m.gone }
 // Changed follows the replica's membership.
 func (m *Member) Changed(c *machine.Cluster) {
 	m.transport.SetPeers(c.Members)
+	for _, member := range c.Members {
+		m.metrics.knownPeers.WithLabelValues(m.replica.ID().String(), member.ID.String()).Set(1)
+	}
+	for _, id := range c.Removed {
+		m.metrics.knownPeers.DeleteLabelValues(m.replica.ID().String(), id.String())
+	}
 	if slices.Contains(c.Removed, m.replica.ID()) {
 		m.removed()
 	}

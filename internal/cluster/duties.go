@@ -158,12 +158,17 @@ func Series(version string) semver.Version {
 	return semver.Version{Major: v.Major, Minor: v.Minor}
 }
 
-type metrics struct{ leasesExpired, leasesRenewed prometheus.Counter }
+type metrics struct {
+	leasesExpired, leasesRenewed, promotions prometheus.Counter
+	knownPeers                               *prometheus.GaugeVec
+}
 
 func newMetrics(registerer prometheus.Registerer) metrics {
 	factory := promauto.With(registerer)
 	return metrics{
-		leasesExpired: factory.NewCounter(prometheus.CounterOpts{Name: "etcd_server_lease_expired_total", Help: "Leases that this member, as leader, saw expire."}),
+		leasesExpired: factory.NewCounter(prometheus.CounterOpts{Name: "etcd_debugging_server_lease_expired_total", Help: "Leases that this member, as leader, saw expire."}),
 		leasesRenewed: factory.NewCounter(prometheus.CounterOpts{Name: "etcd_debugging_lease_renewed_total", Help: "Leases that this member, as leader, renewed."}),
+		promotions:    factory.NewCounter(prometheus.CounterOpts{Name: "etcd_server_learner_promote_successes", Help: "Learners that this member, as leader, promoted."}),
+		knownPeers:    factory.NewGaugeVec(prometheus.GaugeOpts{Name: "etcd_network_known_peers", Help: "1 for each member of the cluster, this one included."}, []string{"Local", "Remote"}),
 	}
 }

@@ -97,6 +97,7 @@ func (m *Member) compactionCheck() func(context.Context) {
 			}
 			if compared > len(m.others()) {
 				checked = rev
+				m.config.Logger.Info("finished compaction hash check", "revision", rev, "members", compared)
 			}
 		}
 	}

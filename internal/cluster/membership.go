@@ -107,7 +107,11 @@ func (m *Member) promoteHere(ctx context.Context, id wire.ID) ([]wire.Member, er
 	case m.config.StrictReconfig && c.started+1 < quorum(c.voters+1):
 		return nil, rpctypes.ErrGRPCMemberNotEnoughStarted
 	}
-	return m.change(ctx, raftpb.ConfChangeAddNode, wire.MemberChange{Member: wire.Member{ID: id}, IsPromote: true})
+	all, err := m.change(ctx, raftpb.ConfChangeAddNode, wire.MemberChange{Member: wire.Member{ID: id}, IsPromote: true})
+	if err == nil {
+		m.metrics.promotions.Inc()
+	}
+	return all, err
 }
 
 func (m *Member) change(ctx context.Context, kind raftpb.ConfChangeType, change wire.MemberChange) ([]wire.Member, error) {
