@@ -84,7 +84,7 @@ func table(d *draft) []group {
 			opt("data-dir", path(&d.Member.DataDir), "", "Directory for the data. If empty, `NAME.etcd`."),
 			opt("wal-dir", path(&d.Member.WALDir), "", "Directory for the write-ahead log, if it is to be outside the data directory."),
 			opt("wal-failover-dir", path(&d.Member.WALFailoverDir), "", "Directory on a second disk that takes the log while the first disk stalls. Plinth only."),
-			opt("memory-mlock", boolean(&d.Member.LockMemory), "false", "Lock the process's memory, so that none of it is swapped out.").is(experimental),
+			opt("memory-mlock", boolean(&d.Member.LockMemory), "false", "Lock the program's code in memory, so that no request waits for a page of it. The heap is not locked: run without swap.").is(experimental),
 			opt("config-file", path(&d.File), "", "YAML file to read instead of all other flags and variables.").at(""),
 		),
 		section("Listeners", 0,
