@@ -25,8 +25,10 @@ import (
 	"github.com/plinthdb/plinth/internal/machine"
 	"github.com/plinthdb/plinth/internal/recipes"
 	"github.com/plinthdb/plinth/internal/replica"
+	"github.com/plinthdb/plinth/internal/usage"
 	"github.com/plinthdb/plinth/internal/watch"
 	"github.com/plinthdb/plinth/internal/wire"
+	"github.com/plinthdb/plinth/internal/wire/usagepb"
 )
 
 // Config is the services' settings, and what they serve.
@@ -48,6 +50,7 @@ type Config struct {
 
 	Logger           *slog.Logger
 	Registerer       prometheus.Registerer
+	Gatherer         prometheus.Gatherer
 	ExtensiveMetrics bool
 }
 
@@ -60,6 +63,7 @@ type Server struct {
 	responses *responseBudget
 	metrics   metrics
 	health    *health.Server
+	usage     usage.Meter
 
 	// The Lock and Election services call the others through these.
 	recipeListener *listen.InProcess
@@ -111,6 +115,7 @@ func New(config Config) (*Server, error) {
 	pb.RegisterClusterServer(gate, memberServer{Server: s})
 	pb.RegisterMaintenanceServer(gate, maintenanceServer{Server: s})
 	pb.RegisterAuthServer(gate, authServer{Server: s})
+	usagepb.RegisterUsageServer(gate, usageServer{Server: s})
 	grpc_health_v1.RegisterHealthServer(gate, s.health)
 	recipes.Register(gate, s.recipeConn, s.carryCaller)
 	s.health.Shutdown()

@@ -17,6 +17,7 @@ import (
 	"github.com/plinthdb/plinth/internal/replica"
 	"github.com/plinthdb/plinth/internal/rpcmetrics"
 	"github.com/plinthdb/plinth/internal/store"
+	"github.com/plinthdb/plinth/internal/usage"
 )
 
 // The gate registers services so that every call passes admit, and is counted and timed.
@@ -61,6 +62,7 @@ func (g gate) unary(m *method) grpc.UnaryServerInterceptor {
 		m.counts.Received()
 		ranged, _ := request.(*pb.RangeRequest)
 		if ctx, err = g.admit(ctx, m.rule, ranged.GetSerializable()); err == nil {
+			countUsage(&g.usage, request)
 			response, err = handle(ctx, request)
 		}
 		if err = g.clientError(err); err == nil {
@@ -84,7 +86,7 @@ func (g gate) stream(m *method, handle grpc.StreamHandler) grpc.StreamHandler {
 			ctx, end := context.WithCancelCause(ctx)
 			defer end(nil)
 			go func() { end(g.mustEnd(ctx, m.access == perWatch)) }()
-			if err = handle(service, &gatedStream{stream, ctx, m.counts}); err != nil && ctx.Err() != nil {
+			if err = handle(service, &gatedStream{stream, ctx, m.counts, &g.usage}); err != nil && ctx.Err() != nil {
 				err = context.Cause(ctx)
 			}
 		}
@@ -187,6 +189,7 @@ type gatedStream struct {
 	grpc.ServerStream
 	ctx    context.Context
 	counts *rpcmetrics.Method
+	usage  *usage.Meter
 }
 
 func (s *gatedStream) Context() context.Context { return s.ctx }
@@ -200,6 +203,7 @@ func (s *gatedStream) RecvMsg(m any) error {
 	err := s.ServerStream.RecvMsg(m)
 	if err == nil {
 		s.counts.Received()
+		countUsage(s.usage, m)
 	}
 	return err
 }

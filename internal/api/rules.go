@@ -80,6 +80,8 @@ var rules = map[string]rule{
 	"/v3electionpb.Election/Observe":  {access: aUser},
 	"/v3electionpb.Election/Resign":   {access: aUser},
 
+	"/plinth.Usage/Report": {access: anAdmin, early: true, learner: true},
+
 	"/grpc.health.v1.Health/Check": {access: anyone, early: true, learner: true},
 	"/grpc.health.v1.Health/List":  {access: anyone, early: true, learner: true},
 	"/grpc.health.v1.Health/Watch": {access: anyone, early: true, learner: true},
