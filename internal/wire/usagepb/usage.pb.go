@@ -65,9 +65,11 @@ type ReportResponse struct {
 	CountedNanos int64     `protobuf:"varint,2,opt,name=counted_nanos,json=countedNanos,proto3" json:"counted_nanos,omitempty"`
 	Prefixes     []*Prefix `protobuf:"bytes,3,rep,name=prefixes,proto3" json:"prefixes,omitempty"`
 	// The syncs of the log since the member started, and their total time.
-	Syncs         uint64  `protobuf:"varint,4,opt,name=syncs,proto3" json:"syncs,omitempty"`
-	SyncSeconds   float64 `protobuf:"fixed64,5,opt,name=sync_seconds,json=syncSeconds,proto3" json:"sync_seconds,omitempty"`
-	BacklogBytes  int64   `protobuf:"varint,6,opt,name=backlog_bytes,json=backlogBytes,proto3" json:"backlog_bytes,omitempty"`
+	Syncs        uint64  `protobuf:"varint,4,opt,name=syncs,proto3" json:"syncs,omitempty"`
+	SyncSeconds  float64 `protobuf:"fixed64,5,opt,name=sync_seconds,json=syncSeconds,proto3" json:"sync_seconds,omitempty"`
+	BacklogBytes int64   `protobuf:"varint,6,opt,name=backlog_bytes,json=backlogBytes,proto3" json:"backlog_bytes,omitempty"`
+	// The sum of the prefixes that there was no room to name.
+	Other         *Prefix `protobuf:"bytes,7,opt,name=other,proto3" json:"other,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -144,15 +146,21 @@ func (x *ReportResponse) GetBacklogBytes() int64 {
 	return 0
 }
 
+func (x *ReportResponse) GetOther() *Prefix {
+	if x != nil {
+		return x.Other
+	}
+	return nil
+}
+
 type Prefix struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// Empty for the sum of the prefixes that there was no room for.
-	Name          []byte `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Keys          int64  `protobuf:"varint,2,opt,name=keys,proto3" json:"keys,omitempty"`
-	Bytes         int64  `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
-	Watchers      int64  `protobuf:"varint,4,opt,name=watchers,proto3" json:"watchers,omitempty"`
-	Reads         int64  `protobuf:"varint,5,opt,name=reads,proto3" json:"reads,omitempty"`
-	Writes        int64  `protobuf:"varint,6,opt,name=writes,proto3" json:"writes,omitempty"`
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Keys          int64                  `protobuf:"varint,2,opt,name=keys,proto3" json:"keys,omitempty"`
+	Bytes         int64                  `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	Watchers      int64                  `protobuf:"varint,4,opt,name=watchers,proto3" json:"watchers,omitempty"`
+	Reads         int64                  `protobuf:"varint,5,opt,name=reads,proto3" json:"reads,omitempty"`
+	Writes        int64                  `protobuf:"varint,6,opt,name=writes,proto3" json:"writes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -234,14 +242,15 @@ var File_internal_wire_usagepb_usage_proto protoreflect.FileDescriptor
 const file_internal_wire_usagepb_usage_proto_rawDesc = "" +
 	"\n" +
 	"!internal/wire/usagepb/usage.proto\x12\x06plinth\"\x0f\n" +
-	"\rReportRequest\"\xd5\x01\n" +
+	"\rReportRequest\"\xfb\x01\n" +
 	"\x0eReportResponse\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x03R\x05epoch\x12#\n" +
 	"\rcounted_nanos\x18\x02 \x01(\x03R\fcountedNanos\x12*\n" +
 	"\bprefixes\x18\x03 \x03(\v2\x0e.plinth.PrefixR\bprefixes\x12\x14\n" +
 	"\x05syncs\x18\x04 \x01(\x04R\x05syncs\x12!\n" +
 	"\fsync_seconds\x18\x05 \x01(\x01R\vsyncSeconds\x12#\n" +
-	"\rbacklog_bytes\x18\x06 \x01(\x03R\fbacklogBytes\"\x90\x01\n" +
+	"\rbacklog_bytes\x18\x06 \x01(\x03R\fbacklogBytes\x12$\n" +
+	"\x05other\x18\a \x01(\v2\x0e.plinth.PrefixR\x05other\"\x90\x01\n" +
 	"\x06Prefix\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x12\x12\n" +
 	"\x04keys\x18\x02 \x01(\x03R\x04keys\x12\x14\n" +
@@ -272,13 +281,14 @@ var file_internal_wire_usagepb_usage_proto_goTypes = []any{
 }
 var file_internal_wire_usagepb_usage_proto_depIdxs = []int32{
 	2, // 0: plinth.ReportResponse.prefixes:type_name -> plinth.Prefix
-	0, // 1: plinth.Usage.Report:input_type -> plinth.ReportRequest
-	1, // 2: plinth.Usage.Report:output_type -> plinth.ReportResponse
-	2, // [2:3] is the sub-list for method output_type
-	1, // [1:2] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	2, // 1: plinth.ReportResponse.other:type_name -> plinth.Prefix
+	0, // 2: plinth.Usage.Report:input_type -> plinth.ReportRequest
+	1, // 3: plinth.Usage.Report:output_type -> plinth.ReportResponse
+	3, // [3:4] is the sub-list for method output_type
+	2, // [2:3] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_usagepb_usage_proto_init() }
