@@ -35,6 +35,10 @@ func commands() *cobra.Command {
 	}
 	root.AddCommand(
 		doctorCommand(),
+		importCommand(),
+		retireFailoverCommand(),
+		snapshotCommand(),
+		verifyCommand(),
 	)
 	return root
 }

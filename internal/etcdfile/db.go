@@ -26,13 +26,18 @@ type DB struct {
 }
 
 // OpenDB opens a database, and verifies the SHA-256 at its end if it has one.
-func OpenDB(path string) (*DB, error) {
+func OpenDB(path string) (*DB, error) { return openDB(path, true) }
+
+// OpenDBUnverified is OpenDB for an operator who has chosen to ignore the SHA-256.
+func OpenDBUnverified(path string) (*DB, error) { return openDB(path, false) }
+
+func openDB(path string, verify bool) (*DB, error) {
 	file, err := openShared(path)
 	if err != nil {
 		return nil, err
 	}
 	db := &DB{file: file, buckets: map[string][]byte{}, meta: newMeta()}
-	if err := db.load(); err != nil {
+	if err := db.load(verify); err != nil {
 		_ = file.Close()
 		return nil, db.named(err)
 	}
@@ -61,12 +66,14 @@ func (db *DB) named(err error) error {
 	return fmt.Errorf("%s: %w", db.file.Name(), err)
 }
 
-func (db *DB) load() (err error) {
+func (db *DB) load(verify bool) (err error) {
 	if db.bolt, err = openBolt(db.file, db.file.size); err != nil {
 		return err
 	}
-	if err := db.verifyChecksum(); err != nil {
-		return err
+	if verify {
+		if err := db.verifyChecksum(); err != nil {
+			return err
+		}
 	}
 	w := db.bolt.walker()
 	err = w.bucket(db.bolt.root, bucketFlag, func(name, header []byte) error {

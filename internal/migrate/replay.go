@@ -80,6 +80,9 @@ type replay struct {
 	written int64   // the bytes of the rows so far
 }
 
+// lookEvery is how many bytes of rows pass between looks at the context, the memory and the progress.
+const lookEvery = 1 << 20
+
 var errStopped = errors.New("stopped")
 
 // edits yields the stored rows and then each change to them, which suits only a store that sorts.
@@ -98,7 +101,6 @@ func (r *replay) rehearse(ctx context.Context) error {
 }
 
 func (r *replay) run(ctx context.Context, visit func(wire.Row) bool) error {
-	const lookEvery = 1 << 20
 	m, at := r.rules.newMachine(), r.at
 	r.written = 0
 	emit := func(row wire.Row) error {
