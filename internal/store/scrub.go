@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"math/bits"
 	"slices"
+	"syscall"
 
 	"github.com/cockroachdb/pebble/v2/sstable"
 	"github.com/cockroachdb/pebble/v2/vfs/atomicfs"
@@ -47,7 +48,8 @@ func (s *Store) Scrub(reader disk.FS) error {
 
 // outside reports whether err comes from the system or the caller, and says nothing about a file's bytes.
 func outside(err error) bool {
-	return errors.As(err, new(*fs.PathError)) || errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
+	return errors.As(err, new(*fs.PathError)) || errors.As(err, new(syscall.Errno)) ||
+		errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
 }
 
 func (s *Store) tables() (paths []string, err error) {

@@ -6,9 +6,11 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"sync"
 
@@ -43,6 +45,9 @@ type Store struct {
 	closing context.Context // ends, with the cause, when the store is closed or has failed
 	cancel  context.CancelCauseFunc
 	closed  bool
+	// wedged ends when a write of Pebble's own has failed, after which a call into it may never return.
+	wedged context.Context
+	wedge  context.CancelCauseFunc
 
 	garbage int64 // bytes purged since the last rewrite; Purge's own
 }
@@ -58,6 +63,7 @@ func Open(o Options) (*Store, error) { return open(o, false) }
 func open(o Options, create bool) (*Store, error) {
 	s := &Store{options: o}
 	s.closing, s.cancel = context.WithCancelCause(context.Background())
+	s.wedged, s.wedge = context.WithCancelCause(context.Background())
 	options := &pebble.Options{
 		FS: o.FS, ReadOnly: o.ReadOnly, ErrorIfNotExists: !create, ErrorIfExists: create,
 		FormatMajorVersion: pebble.FormatTableFormatV6, // pinned: raising it is a change of Plinth's format
@@ -69,7 +75,9 @@ func open(o Options, create bool) (*Store, error) {
 			},
 			BackgroundError: func(err error) {
 				if !errors.Is(err, pebble.ErrCancelledCompaction) {
-					s.fail(s.classify(err))
+					err = s.classify(err)
+					s.fail(err)
+					s.wedge(err)
 				}
 			},
 		},
@@ -85,11 +93,36 @@ func open(o Options, create bool) (*Store, error) {
 	options.Levels[0] = pebble.LevelOptions{BlockSize: 32 << 10, Compression: func() *sstable.CompressionProfile { return sstable.NoCompression }}
 	options.EnsureDefaults()
 	s.tableOptions = options.MakeReaderOptions()
-	var err error
-	if s.db, err = pebble.Open(o.Dir, options); err != nil {
-		return nil, s.classify(err)
+	err := s.unlessWedged(func() (err error) {
+		if !create {
+			err = checkManifest(disk.Uncached(o.FS), o.Dir, false)
+		}
+		if err == nil {
+			s.db, err = pebble.Open(o.Dir, options)
+		}
+		return err
+	})
+	switch {
+	case err == nil:
+		return s, nil
+	case errors.Is(err, disk.ErrDamaged) || s.wedged.Err() != nil:
+		return nil, err
+	case !create && !pebble.IsCorruptionError(err) && (!outside(err) || errors.Is(err, fs.ErrNotExist)):
+		return nil, disk.Damaged(o.Dir, "a checksum does not match, or a file is missing: %v", err)
 	}
-	return s, nil
+	return nil, s.classify(err)
+}
+
+// unlessWedged runs a call that may wait for Pebble's lock or its flushes, and abandons it if they are lost.
+func (s *Store) unlessWedged(call func() error) error {
+	result := make(chan error, 1)
+	go func() { result <- call() }()
+	select {
+	case err := <-result:
+		return err
+	case <-s.wedged.Done():
+		return context.Cause(s.wedged)
+	}
 }
 
 // fail ends every call under way. Pebble would retry a failed flush, and so its sync, for ever.
@@ -156,16 +189,18 @@ func (s *Store) Flush() error {
 	if err := s.use(); err != nil {
 		return err
 	}
-	defer s.done()
-	flushed, err := s.db.AsyncFlush()
-	if err != nil {
+	err := s.unlessWedged(func() error {
+		defer s.done()
+		flushed, err := s.db.AsyncFlush()
+		if err == nil {
+			select {
+			case <-flushed:
+			case <-s.closing.Done():
+			}
+		}
 		return err
-	}
-	select {
-	case <-flushed:
-	case <-s.closing.Done():
-	}
-	return context.Cause(s.closing)
+	})
+	return cmp.Or(context.Cause(s.closing), err)
 }
 
 // Close ends the calls under way and closes the store. It does not flush.
@@ -178,8 +213,10 @@ func (s *Store) Close() error {
 	if closed {
 		return nil
 	}
-	s.users.Wait()
-	return s.db.Close()
+	return s.unlessWedged(func() error {
+		s.users.Wait()
+		return s.db.Close()
+	})
 }
 
 type pebbleLogger struct{ *Store }
@@ -195,8 +232,7 @@ func (l pebbleLogger) Errorf(format string, args ...any) {
 // Fatalf must not return: Pebble would go on as if the failed write had succeeded.
 func (l pebbleLogger) Fatalf(format string, args ...any) {
 	err := l.classify(fmt.Errorf(format, args...))
-	if l.fail(err); l.options.Failed == nil {
-		panic(err)
-	}
+	l.fail(err)
+	l.wedge(err)
 	select {}
 }

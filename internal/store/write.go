@@ -50,8 +50,9 @@ func (b *Batch) commit() error {
 	if err := b.store.use(); err != nil {
 		return err
 	}
-	defer b.store.done()
-	if err := b.batch.Commit(pebble.NoSync); err != nil {
+	batch := b.batch
+	if err := b.store.unlessWedged(func() error { defer b.store.done(); return batch.Commit(pebble.NoSync) }); err != nil {
+		b.batch = b.store.NewBatch().batch // Pebble may still hold the old one
 		return b.store.classify(err)
 	}
 	b.batch.Reset()
@@ -88,9 +89,11 @@ func (s *Store) Reclaim(rev wire.Revision, liveBytes int64) error {
 	if err := s.use(); err != nil {
 		return err
 	}
-	defer s.done()
 	s.garbage = 0
-	err := s.db.Compact(s.closing, keyBucket.Start, keyRow(wire.RevisionKey{Rev: rev + 1}), false)
+	err := s.unlessWedged(func() error {
+		defer s.done()
+		return s.db.Compact(s.closing, keyBucket.Start, keyRow(wire.RevisionKey{Rev: rev + 1}), false)
+	})
 	if s.closing.Err() != nil {
 		return context.Cause(s.closing)
 	} else if err != nil {
