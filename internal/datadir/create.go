@@ -43,10 +43,10 @@ func (d *Dir) Create(seed Seed, logger *slog.Logger) error {
 	if err := d.discardStaging(); err != nil {
 		return Explain(err)
 	}
-	if names, _ := d.FS.List(d.WAL); d.WAL != "" && !d.exists(d.top(guardName)) &&
-		slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, logPrefix) || strings.HasSuffix(name, ".wal") }) {
-		return fmt.Errorf("%s is empty, but %s holds a log: mount the member's data directory or, to start empty, clear the log's too", d.Data, d.WAL)
+	if err := d.checkNoLog(); err != nil {
+		return err
 	}
+	_ = disk.SyncDir(d.FS, d.FS.PathDir(d.Data)) // whoever made the directory may not have; the parent may be unreadable
 	id := Identity{Format: Format, Cluster: seed.Cluster, Member: seed.Member, Log: wire.ID(rand.Uint64())}
 	id.Checksum = id.sum()
 	if err := d.stage(id, seed, logger); err != nil {
@@ -56,7 +56,27 @@ func (d *Dir) Create(seed Seed, logger *slog.Logger) error {
 		return err
 	}
 	d.Identity = id
-	return d.commit()
+	return errors.Join(d.commit(), d.lockLog())
+}
+
+// checkNoLog keeps a member from starting empty because its data directory is not mounted, or is swapped with another.
+func (d *Dir) checkNoLog() error {
+	if d.exists(d.top(guardName)) {
+		return nil
+	}
+	for _, dir := range []string{d.Data, d.WAL, d.Failover} {
+		if names, _ := d.FS.List(dir); dir != "" && slices.ContainsFunc(names, isLog) {
+			return fmt.Errorf("%s holds no member, but %s holds a log: mount the member's data directory, and check that --data-dir, --wal-dir "+
+				"and --wal-failover-dir are not swapped; or, to start empty, remove the log too", d.Data, dir)
+		}
+	}
+	return nil
+}
+
+func isLog(name string) bool {
+	id, ours := strings.CutPrefix(name, logPrefix)
+	_, err := wire.ParseID(id)
+	return ours && err == nil || strings.HasSuffix(name, ".wal")
 }
 
 func (d *Dir) stage(id Identity, seed Seed, logger *slog.Logger) error {
@@ -80,8 +100,11 @@ func (d *Dir) stage(id Identity, seed Seed, logger *slog.Logger) error {
 
 func (d *Dir) discardStaging() (err error) {
 	for _, name := range []string{stagingName, readyName} {
-		if id, errID := d.readIdentity(d.FS, d.top(name)); errID == nil {
-			err = errors.Join(err, d.FS.RemoveAll(d.logIn(d.top(name), id.Log).Dir))
+		if id, errID := d.readIdentity(d.FS, d.top(name)); errID == nil && d.WAL != "" && d.exists(d.WAL) {
+			// The identity is all that tells this log from a member's, so the log goes first.
+			if err := errors.Join(d.FS.RemoveAll(d.logIn(d.top(name), id.Log).Dir), disk.SyncDir(d.FS, d.WAL)); err != nil {
+				return err
+			}
 		}
 		err = errors.Join(err, d.FS.RemoveAll(d.top(name)))
 	}

@@ -16,6 +16,7 @@ import (
 	"hash/crc32"
 	"io"
 	"io/fs"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -61,6 +62,7 @@ type Dir struct {
 	Paths
 	Identity // set by Open or Create
 	lock     io.Closer
+	logLocks []io.Closer
 	home     string
 }
 
@@ -93,7 +95,35 @@ func Explain(err error) error {
 }
 
 // Close gives the directory up.
-func (d *Dir) Close() error { return d.lock.Close() }
+func (d *Dir) Close() error { return errors.Join(d.unlockLog(), d.lock.Close()) }
+
+// lockLog takes the log's directories that are outside the data directory, which a copy of it would share.
+func (d *Dir) lockLog() error {
+	if err := d.unlockLog(); err != nil {
+		return err
+	}
+	for _, dir := range slices.Compact([]string{d.WAL, d.Failover}) {
+		if dir == "" {
+			continue
+		}
+		_ = disk.MakeDir(d.FS, dir) // the log says best what is wrong with its directories
+		path := d.FS.PathJoin(dir, logPrefix+d.Log.String())
+		if lock, err := d.FS.Lock(path + ".lock"); err == nil {
+			d.logLocks = append(d.logLocks, lock)
+		} else if !errors.As(err, new(*fs.PathError)) {
+			return fmt.Errorf("another process is using the log in %s: %s may be a copy of its data directory (%w)", path, d.Data, err)
+		}
+	}
+	return nil
+}
+
+func (d *Dir) unlockLog() (err error) {
+	for _, lock := range d.logLocks {
+		err = errors.Join(err, lock.Close())
+	}
+	d.logLocks = nil
+	return err
+}
 
 func (d *Dir) top(name string) string { return d.FS.PathJoin(d.Data, name) }
 
@@ -137,13 +167,15 @@ func (d *Dir) exists(path string) bool {
 
 // Open reads the identity of a directory of kind Plinth.
 func (d *Dir) Open() (err error) {
-	if d.Identity, err = d.readIdentity(d.FS, d.home); err != nil {
+	if d.Identity, err = d.readIdentity(d.FS, d.home); errors.Is(err, fs.ErrNotExist) {
+		return disk.Damaged(d.FS.PathJoin(d.home, identityName), "the file is missing")
+	} else if err != nil {
 		return Explain(err)
 	}
 	if dir := d.LogOptions().Dir; !d.exists(dir) {
 		return fmt.Errorf("the log is not in %s: --wal-dir must be what it was when the member was made, and its disk mounted", dir)
 	}
-	return nil
+	return d.lockLog()
 }
 
 // CheckIdentity reads the identity file again, through reader.

@@ -126,4 +126,9 @@ func (f *monitoredFile) Preallocate(offset, length int64) error {
 
 func (f *monitoredFile) Sync() error { return f.monitor.once("fsync", f.path, f.File.Sync) }
 
+func (f *monitoredFile) SyncTo(length int64) (full bool, err error) {
+	err = f.monitor.once("sync_file_range", f.path, func() error { full, err = f.File.SyncTo(length); return err })
+	return full, err
+}
+
 func (f *monitoredFile) SyncData() error { return f.monitor.once("fdatasync", f.path, f.File.SyncData) }

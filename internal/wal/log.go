@@ -34,18 +34,20 @@ const (
 	failbackAfter = 5 * time.Second
 )
 
-// A Log appends records. It is for one goroutine. After an error it must not be used: what a
-// failed sync has left on disk is unknown.
+// A Log appends records. It is for one goroutine. After an error it refuses every record: what
+// a failed sync has left on disk is unknown.
 type Log struct {
 	last  record // without its entries
 	lanes []*lane
 	marks []mark // of the records from last.keepFrom on that hold entries
 	moved func(from, to string)
+	err   error // the first
 
 	// Only with two lanes. A busy lane belongs to the goroutine that writes to it.
 	active  int
 	movedAt time.Time
 	busy    [2]bool
+	since   [2]time.Time // when each became busy
 	written chan outcome
 }
 
@@ -70,7 +72,8 @@ func newLog(o Options) *Log {
 
 // Create makes a log that holds state and entries, in an empty directory, and closes it.
 func Create(o Options, state State, entries []*raftpb.Entry) error {
-	o.FailoverDir = "" // it joins when the log is opened
+	o.FailoverDir = ""                                                       // it joins when the log is opened
+	o.SegmentBytes = min(cmp.Or(o.SegmentBytes, defaultSegmentBytes), 4<<10) // it will hold only this record
 	l := newLog(o)
 	l.last.keepFrom = 1
 	return errors.Join(l.start(state, entries), l.Close())
@@ -127,6 +130,13 @@ func (l *Log) start(state State, entries []*raftpb.Entry) error {
 // Until another record follows it, damage to a record cannot be told from a torn write.
 // So a caller that goes idle, or stops, appends one without entries.
 func (l *Log) Append(state State, entries []*raftpb.Entry) error {
+	if l.err == nil {
+		l.err = l.append(state, entries)
+	}
+	return l.err
+}
+
+func (l *Log) append(state State, entries []*raftpb.Entry) error {
 	r := l.next(state, entries)
 	if len(l.lanes) > 1 {
 		return l.appendToEither(&r)
@@ -179,14 +189,19 @@ func (l *Log) appendToEither(r *record) error {
 		}
 	}
 	var sent [2]bool
-	stalled := l.busy[first]
-	timer := time.NewTimer(failoverAfter)
+	patience := failoverAfter
+	if l.busy[first] { // with a record that the other lane finished sooner, which need not mean a stall
+		patience -= time.Since(l.since[first])
+	}
+	stalled := patience <= 0
+	timer := time.NewTimer(patience)
 	defer timer.Stop()
 	for {
 		for i, lane := range l.lanes {
-			// A lane at rest also gets the record if that lets it remove old segments.
-			if !sent[i] && !l.busy[i] && (i == first || stalled || lane.needless(r.keepFrom)) {
-				sent[i], l.busy[i], lane.buffer = true, true, r.appendTo(lane.buffer[:0])
+			// A lane at rest also gets the record if that lets it remove old segments, or if it has
+			// no entries: an old copy of either directory then shows as a gap before the other's last record.
+			if !sent[i] && !l.busy[i] && (i == first || stalled || len(r.entries) == 0 || lane.needless(r.keepFrom)) {
+				sent[i], l.busy[i], l.since[i], lane.buffer = true, true, time.Now(), r.appendTo(lane.buffer[:0])
 				go func(seq, keepFrom uint64) { l.written <- outcome{i, seq, lane.write(seq, keepFrom)} }(r.seq, r.keepFrom)
 			}
 		}
