@@ -103,6 +103,7 @@ func New(config Config) (*Server, error) {
 		grpc.KeepaliveParams(config.Keepalive), grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: config.PingsMinTime}),
 		// Workers keep their grown stacks, and fixed windows spare the pings that would size them.
 		grpc.NumStreamWorkers(512), grpc.StaticStreamWindowSize(1<<20), grpc.StaticConnWindowSize(8<<20),
+		grpc.WriteBufferSize(128<<10), // shared between connections; a list takes fewer system calls
 	)
 	var err error
 	if s.recipeConn, err = s.recipeListener.Dial(); err != nil {

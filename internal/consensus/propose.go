@@ -35,6 +35,19 @@ type proposals struct {
 	// confGate is the last entry that may be a change of membership. Until the library has
 	// applied it, it would turn another change into an empty entry.
 	confGate uint64
+	// underWay holds, for each batch submitted in this tick, a commit index that shows it to be done.
+	underWay []uint64
+	tick     uint64
+}
+
+// Crowded reports whether new proposals would be held until earlier ones commit. They would wait
+// for the disk anyway, and each batch costs a round of messages however few entries it has.
+// Nothing is held past the next tick.
+func (d *Driver) Crowded() bool {
+	q := &d.proposals
+	q.underWay = slices.DeleteFunc(q.underWay, func(index uint64) bool { return index <= d.hard.Commit || q.tick != d.ticks })
+	// A second batch crosses the network while the first is being synced.
+	return len(q.underWay) >= min(2, max(1, len(d.conf.Voters)))
 }
 
 // Propose queues a proposal for the next Advance.
@@ -58,7 +71,7 @@ func (p *Proposal) refuse(err error) {
 // fraction of one message each, and likewise of one MsgApp each.
 func (d *Driver) submitProposals() {
 	q := &d.proposals
-	if len(q.held) == 0 {
+	if len(q.held) == 0 || d.Crowded() {
 		return
 	}
 	paused := d.leader == raft.None || d.leading() && d.node.BasicStatus().LeadTransferee != raft.None
@@ -70,6 +83,9 @@ func (d *Driver) submitProposals() {
 			for _, p := range batch {
 				p.refuse(ErrNoLeader)
 			}
+		} else if len(entries) > 0 {
+			// A leader's batch begins there. A follower's may land later, which it cannot know.
+			q.underWay, q.tick = append(q.underWay, d.tail.last()+1), d.ticks
 		}
 		batch, entries, bytes = nil, nil, 0
 		d.ready()

@@ -99,6 +99,8 @@ type Occasion struct {
 	Now      time.Time
 	Archived wire.Revision               // the state store holds every revision up to this one
 	Awaited  func(requestID uint64) bool // whether anybody here wants the request's Outcome
+	// Decoded, if set, may return the request that an entry holds, which spares decoding it again.
+	Decoded func(data []byte) *pb.InternalRaftRequest
 }
 
 // Apply applies consecutive committed entries and publishes the result.
@@ -137,9 +139,14 @@ func (m *Machine) publish(b *Batch, archived wire.Revision) *Batch {
 
 // applyRequest returns an outcome with no RequestID if nobody waits for it.
 func (m *Machine) applyRequest(data []byte, o Occasion, b *Batch) (out Outcome) {
-	r := &pb.InternalRaftRequest{}
-	if proto.Unmarshal(data, r) != nil {
-		return out // etcd 3.5 logged member attributes as v2 requests, which later versions skip too
+	var r *pb.InternalRaftRequest
+	if o.Decoded != nil {
+		r = o.Decoded(data)
+	}
+	if r == nil {
+		if r = new(pb.InternalRaftRequest); proto.Unmarshal(data, r) != nil {
+			return out // etcd 3.5 logged member attributes as v2 requests, which later versions skip too
+		}
 	}
 	if id := max(r.ID, r.Header.GetID()); o.Awaited(id) {
 		out.RequestID = id

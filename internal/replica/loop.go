@@ -58,7 +58,9 @@ func (l *loop) run() {
 			r.waiters.expire(r.Status(), &r.config)
 			r.progress.fire()
 		}
-		l.propose(l.proposals.take())
+		if !l.driver.Crowded() { // left in the mailbox, they spare the loop a wake-up each
+			l.propose(l.proposals.take())
+		}
 		l.driver.Advance()
 
 		select {

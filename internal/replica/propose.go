@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -32,6 +33,8 @@ type proposal struct {
 	entry *raftpb.Entry
 	id    uint64
 	term  uint64 // see consensus.Proposal
+	// request is what the entry encodes, or nil for a change of membership.
+	request *pb.InternalRaftRequest
 }
 
 // NewID returns a number that no other request in the cluster has.
@@ -74,7 +77,7 @@ func (r *Replica) encode(term uint64, request *pb.InternalRaftRequest) (proposal
 	if term == 0 && len(data) > r.config.RequestBytesMax {
 		err = rpctypes.ErrGRPCRequestTooLarge
 	}
-	return proposal{&raftpb.Entry{Data: data}, request.Header.ID, term}, err
+	return proposal{&raftpb.Entry{Data: data}, request.Header.ID, term, request}, err
 }
 
 func (r *Replica) submit(ctx context.Context, p proposal) (out machine.Outcome, err error) {
@@ -97,9 +100,9 @@ func (r *Replica) submit(ctx context.Context, p proposal) (out machine.Outcome, 
 // propose hands the driver each run of like proposals as one.
 func (l *loop) propose(queued []proposal) {
 	for len(queued) > 0 {
-		n, bytes := 1, len(queued[0].entry.Data)
-		for ; n < len(queued) && bytes < 1<<20 && batches(queued[0], queued[n]); n++ {
-			bytes += len(queued[n].entry.Data)
+		n, size := 1, len(queued[0].entry.Data)
+		for ; n < len(queued) && size < 1<<20 && batches(queued[0], queued[n]); n++ {
+			size += len(queued[n].entry.Data)
 		}
 		batch := queued[:n]
 		entries := make([]*raftpb.Entry, n)
@@ -149,6 +152,7 @@ type waiters struct {
 }
 
 type waiter struct {
+	proposal
 	done  chan machine.Outcome
 	since time.Time
 	bytes int64
@@ -162,7 +166,7 @@ func (w *waiters) init(member wire.ID, bytesMax int64) {
 func (w *waiters) newID() uint64 { return w.prefix | w.counter.Add(1) }
 
 func (w *waiters) add(p proposal) (chan machine.Outcome, error) {
-	entry := waiter{make(chan machine.Outcome, 1), time.Now(), int64(len(p.entry.Data)) + waiterOverhead}
+	entry := waiter{p, make(chan machine.Outcome, 1), time.Now(), int64(len(p.entry.Data)) + waiterOverhead}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.byID == nil {
@@ -180,14 +184,23 @@ func (w *waiters) add(p proposal) (chan machine.Outcome, error) {
 	return entry.done, nil
 }
 
-func (w *waiters) has(id uint64) bool {
+func (w *waiters) find(id uint64) waiter {
 	if id>>48 != w.prefix>>48 {
-		return false
+		return waiter{}
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	_, ok := w.byID[id]
-	return ok
+	return w.byID[id]
+}
+
+func (w *waiters) has(id uint64) bool { return w.find(id).done != nil }
+
+// decoded returns the request that data encodes, if somebody here proposed it and still waits.
+func (w *waiters) decoded(data []byte) *pb.InternalRaftRequest {
+	if found := w.find(wire.RequestID(data)); bytes.Equal(found.entry.GetData(), data) {
+		return found.request
+	}
+	return nil
 }
 
 func (w *waiters) finish(id uint64, out machine.Outcome) {
