@@ -124,6 +124,7 @@ type Driver struct {
 	followers map[uint64]*follower // what a leader knows beyond the library's Progress
 
 	leaderSeen     uint64 // when there last was one
+	storedAt       uint64 // when the state store last moved, or had nothing to do
 	snapshotWanted uint64 // when a follower last needed one
 	status         Status
 }
@@ -223,6 +224,10 @@ func (d *Driver) Step(m *raftpb.Message) error {
 		if !d.mayConfirmReads() {
 			return nil
 		}
+	case raftpb.MsgVoteResp, raftpb.MsgPreVoteResp:
+		if !m.GetReject() && !slices.Contains(d.conf.Voters, d.ID) { // it could elect a member that has left
+			return nil
+		}
 	case raftpb.MsgTransferLeader:
 		if !d.leading() {
 			return nil
@@ -273,7 +278,16 @@ func (d *Driver) Reconfigure(index uint64, change *raftpb.ConfChange) {
 }
 
 // Progressed reports how far the host has got.
-func (d *Driver) Progressed(p Progress) { d.progress = p }
+func (d *Driver) Progressed(p Progress) {
+	if p.Stored != d.progress.Stored || p.Stored >= d.durable {
+		d.storedAt = d.ticks
+	}
+	d.progress = p
+}
+
+// stuck reports whether the log or the state store has stopped. They may be on different disks.
+// The store gets longer, since it also pauses under load.
+func (d *Driver) stuck() bool { return d.stalled() || d.ticks-d.storedAt > uint64(d.ElectionTicks) }
 
 // Advance does all the work that the calls since the last one have made possible.
 func (d *Driver) Advance() {
@@ -349,6 +363,7 @@ func (d *Driver) mirror(rd *raft.Ready) {
 	}
 	if rd.SoftState != nil {
 		d.leader, d.role = rd.Lead, rd.RaftState
+		d.storedAt = d.ticks // members whose stores have all stopped must not pass the leadership round at once
 		d.followers, d.reads.sentAt, d.reads.heartbeatMax = map[uint64]*follower{}, 0, 0
 	}
 }

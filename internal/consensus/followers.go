@@ -141,7 +141,7 @@ func (d *Driver) maybeHandOver() {
 	if !d.leading() || d.node.BasicStatus().LeadTransferee != raft.None {
 		return
 	}
-	if d.status.BacklogBytes <= d.BacklogBytes/2 && (!d.stalled() || d.snapshotWanted+1 < d.ticks) {
+	if !d.stuck() || d.status.BacklogBytes <= d.BacklogBytes/2 && d.snapshotWanted+1 < d.ticks {
 		return
 	}
 	healthy, best := 0, d.Successor()
@@ -151,7 +151,7 @@ func (d *Driver) maybeHandOver() {
 			healthy++
 		}
 	}
-	if d.stalled() && healthy > len(d.conf.Voters)/2 && best != raft.None {
+	if healthy > len(d.conf.Voters)/2 && best != raft.None {
 		d.TransferLeadership(best)
 	}
 }

@@ -96,7 +96,7 @@ func (s storage) Entries(lo, hi, maxSize uint64) ([]*raftpb.Entry, error) {
 func (s storage) Snapshot() (*raftpb.Snapshot, error) {
 	s.snapshotWanted = s.ticks
 	term, err := s.tail.term(s.progress.Stored)
-	if err != nil || s.progress.Stored == 0 || s.stalled() {
+	if err != nil || s.progress.Stored == 0 || s.stuck() {
 		return nil, raft.ErrSnapshotTemporarilyUnavailable
 	}
 	return &raftpb.Snapshot{Metadata: &raftpb.SnapshotMetadata{Index: new(s.progress.Stored), Term: new(term), ConfState: s.conf}}, nil
