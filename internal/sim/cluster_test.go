@@ -1,0 +1,252 @@
+package sim
+
+import (
+	"container/heap"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"runtime/debug"
+	"testing"
+	"testing/cryptotest"
+	"testing/synctest"
+
+	"go.etcd.io/raft/v3"
+	"go.etcd.io/raft/v3/raftpb"
+
+	"github.com/plinthdb/plinth/internal/wire"
+)
+
+var printEvents = flag.Bool("events", false, "print what happens in the simulation")
+
+// millis is simulated time.
+type millis int
+
+const tick millis = 100
+
+// settings are what stays the same throughout a run.
+type settings struct {
+	founders       int
+	electionTicks  int
+	backlogBytes   int64
+	catchUpEntries uint64
+	segmentBytes   int
+	recentBytes    int
+	failover       bool // the log has a second directory
+	readsByID      bool // leaders confirm reads as etcd 3.6 does
+
+	// Each is the most that one step takes when nothing is wrong.
+	networkTakes, syncTakes, applyTakes, storeTakes, flushEvery millis
+}
+
+// weather is the chance of each fault that strikes without being scheduled.
+type weather struct {
+	loss, duplication, delay float64 // for each message
+	ambush                   float64 // at each delicate moment
+}
+
+// A cluster is members, their clients, and the world between them.
+type cluster struct {
+	settings
+	weather
+	rng     *rand.Rand
+	now     millis
+	events  events
+	serial  int
+	members []*member // member i has ID i+1
+	history history
+
+	cutUntil map[[2]uint64]millis       // by sender and receiver
+	tap      func(*raftpb.Message) bool // sees each message, and returns false to drop it
+	// largestAppend is in the driver's measure. A member may pass its budget by that much.
+	largestAppend int64
+
+	digest uint64 // of all that has happened
+	seen   map[string]int
+}
+
+// simulate runs script on a new cluster. A broken promise, like any panic, is its error.
+func simulate(t *testing.T, seed uint64, choose func(*rand.Rand) settings, script func(*cluster)) (c *cluster, err error) {
+	synctest.Test(t, func(t *testing.T) {
+		cryptotest.SetGlobalRandom(t, seed) // the Raft library draws its election timeouts from there
+		c = &cluster{rng: rand.New(rand.NewPCG(seed, 0)), cutUntil: map[[2]uint64]millis{}, seen: map[string]int{}}
+		c.settings, c.history = choose(c.rng), newHistory()
+		defer func() {
+			switch cause := recover().(type) {
+			case nil:
+			case violation:
+				err = fmt.Errorf("at %d ms: %s", c.now, cause)
+			default:
+				err = fmt.Errorf("at %d ms: panic: %v\n%s", c.now, cause, debug.Stack())
+			}
+			for _, m := range c.members {
+				m.kill()
+			}
+		}()
+		c.logf("%+v", c.settings)
+		c.found()
+		script(c)
+	})
+	return c, err
+}
+
+type violation string
+
+func failf(format string, args ...any) { panic(violation(fmt.Sprintf(format, args...))) }
+
+func must(err error) {
+	if err != nil {
+		failf("%v", err)
+	}
+}
+
+func peerRecord(id uint64) wire.Member {
+	return wire.Member{ID: wire.ID(id), PeerURLs: []string{fmt.Sprint("sim://", id)}}
+}
+
+func (c *cluster) found() {
+	var founders []wire.Member
+	for i := range c.founders {
+		founders = append(founders, peerRecord(uint64(i+1)))
+	}
+	for range founders {
+		c.newMember().create(wire.FoundingEntries(founders))
+	}
+}
+
+func (c *cluster) logf(format string, args ...any) {
+	if *printEvents {
+		fmt.Printf("%7d %s\n", c.now, fmt.Sprintf(format, args...))
+	}
+}
+
+// note counts an occurrence, so that a test can show that the seeds reach it.
+func (c *cluster) note(what string, member uint64) {
+	c.seen[what]++
+	c.mix(member, uint64(len(what)))
+	c.logf("%d: %s", member, what)
+}
+
+func (c *cluster) mix(words ...uint64) {
+	for _, word := range words {
+		c.digest = (c.digest ^ word ^ uint64(c.now)<<32) * 0x100000001b3
+	}
+}
+
+func (c *cluster) chance(p float64) bool   { return p > 0 && c.rng.Float64() < p }
+func (c *cluster) upTo(most millis) millis { return millis(c.rng.IntN(int(most) + 1)) }
+func (c *cluster) election() millis        { return millis(c.electionTicks) * tick }
+
+func oneOf[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(choices))] }
+
+type event struct {
+	at     millis
+	serial int
+	do     func()
+}
+
+type events []*event
+
+func (e events) Len() int      { return len(e) }
+func (e events) Swap(i, j int) { e[i], e[j] = e[j], e[i] }
+func (e *events) Push(x any)   { *e = append(*e, x.(*event)) }
+
+func (e events) Less(i, j int) bool {
+	return e[i].at < e[j].at || e[i].at == e[j].at && e[i].serial < e[j].serial
+}
+
+func (e *events) Pop() any {
+	last := (*e)[len(*e)-1]
+	*e = (*e)[:len(*e)-1]
+	return last
+}
+
+func (c *cluster) after(wait millis, do func()) {
+	c.serial++
+	heap.Push(&c.events, &event{c.now + wait, c.serial, do})
+}
+
+// within runs the cluster until done is true, and reports false if the time runs out first.
+func (c *cluster) within(limit millis, done func() bool) bool {
+	end := c.now + limit
+	for !done() {
+		if len(c.events) == 0 || c.events[0].at > end {
+			c.now = end
+			return false
+		}
+		e := heap.Pop(&c.events).(*event)
+		c.now = e.at
+		e.do()
+	}
+	return true
+}
+
+func (c *cluster) pass(d millis) { c.within(d, func() bool { return false }) }
+
+// leader returns the running member that leads the highest term, or nil.
+func (c *cluster) leader() (leader *member) {
+	for _, m := range c.members {
+		if p := m.process; p != nil && p.leads() && (leader == nil || p.status.Term > leader.process.status.Term) {
+			leader = m
+		}
+	}
+	return leader
+}
+
+func (c *cluster) cut(from, to uint64, d millis) { c.cutUntil[[2]uint64{from, to}] = c.now + d }
+
+// carry takes something over the network, and reports false if it is lost on the way.
+func (c *cluster) carry(from, to uint64, mayRepeat bool, arrive func(*process)) bool {
+	if int(to) > len(c.members) || c.cutUntil[[2]uint64{from, to}] > c.now || c.chance(c.loss) {
+		return false
+	}
+	for again := true; again; again = mayRepeat && c.chance(c.duplication) {
+		takes := 1 + c.upTo(c.networkTakes)
+		if c.chance(c.delay) {
+			takes += c.upTo(oneOf(c.rng, tick, 3*c.election()))
+		}
+		c.after(takes, func() {
+			if p := c.members[to-1].process; p != nil {
+				p.receive(arrive)
+			}
+		})
+	}
+	return c.members[to-1].process != nil
+}
+
+func (c *cluster) send(m *raftpb.Message) bool {
+	c.mix(m.GetFrom(), m.GetTo(), uint64(m.GetType()), m.GetTerm(), m.GetIndex(), m.GetCommit())
+	if *printEvents {
+		c.logf("%.200s", raft.DescribeMessage(m, func([]byte) string { return "" }))
+	}
+	if c.tap != nil && !c.tap(m) {
+		return true
+	}
+	var size int64
+	for _, e := range m.Entries {
+		size += int64(len(e.Data)) + entryOverhead
+	}
+	c.largestAppend = max(c.largestAppend, size)
+	// The real transport repeats nothing. Raft bears repeats of all but proposals and, in etcd 3.6, reads.
+	mayRepeat := m.GetType() != raftpb.MsgProp && (m.GetType() != raftpb.MsgReadIndex || !c.readsByID)
+	return c.carry(m.GetFrom(), m.GetTo(), mayRepeat, func(p *process) { p.step(shallowCopy(m)) })
+}
+
+// shallowCopy is as good as a decoded message: the library changes a message's fields, but not its entries.
+func shallowCopy(m *raftpb.Message) *raftpb.Message {
+	return &raftpb.Message{
+		Type: m.Type, From: m.From, To: m.To, Term: m.Term, LogTerm: m.LogTerm, Index: m.Index, Commit: m.Commit,
+		Entries: m.Entries, Reject: m.Reject, RejectHint: m.RejectHint, Context: m.Context,
+	}
+}
+
+// quiet is a raft.Logger that keeps only the library's panics.
+type quiet struct{ raft.Logger }
+
+func (quiet) Debugf(string, ...any)          {}
+func (quiet) Info(...any)                    {}
+func (quiet) Infof(string, ...any)           {}
+func (quiet) Warningf(string, ...any)        {}
+func (quiet) Error(...any)                   {}
+func (quiet) Errorf(string, ...any)          {}
+func (quiet) Panic(v ...any)                 { panic(fmt.Sprint(v...)) }
+func (quiet) Panicf(format string, v ...any) { panic(fmt.Sprintf(format, v...)) }

@@ -1,0 +1,272 @@
+package sim
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+
+	"go.etcd.io/raft/v3/raftpb"
+
+	"github.com/plinthdb/plinth/internal/wire"
+)
+
+const (
+	troubleLasts = 70 * tick
+	// healWithin is generous, since split votes can go on for a while by chance.
+	healWithin = 1000 * tick
+	membersMax = 7
+)
+
+func anySettings(rng *rand.Rand) settings {
+	return settings{
+		founders:       oneOf(rng, 1, 1, 3, 3, 3, 3, 3, 5),
+		electionTicks:  oneOf(rng, 4, 5, 10),
+		backlogBytes:   oneOf[int64](rng, 2<<10, 8<<10, 1<<20),
+		catchUpEntries: oneOf[uint64](rng, 0, 3, 1000),
+		segmentBytes:   oneOf(rng, 512, 2048),
+		recentBytes:    oneOf(rng, 0, 1<<10, 1<<20),
+		failover:       rng.IntN(5) == 0,
+		readsByID:      rng.IntN(3) == 0,
+		networkTakes:   oneOf[millis](rng, 1, 5, 30),
+		syncTakes:      oneOf[millis](rng, 2, 20, 80),
+		applyTakes:     oneOf[millis](rng, 0, 5, 60),
+		storeTakes:     oneOf[millis](rng, 10, 150),
+		flushEvery:     oneOf(rng, tick, 10*tick, 50*tick),
+	}
+}
+
+// troubleThenHeal is one seed's run. Each has only some kinds of fault, so that those get room to matter.
+func troubleThenHeal(c *cluster) {
+	c.weather = weather{
+		loss: oneOf(c.rng, 0, 0, 0.02, 0.15), duplication: oneOf(c.rng, 0, 0.1), delay: oneOf(c.rng, 0, 0.01, 0.1), ambush: oneOf(c.rng, 0, 0.2, 0.5),
+	}
+	faults := slices.DeleteFunc([]func(*member){
+		c.partition, c.partition, c.stall, c.stall, c.powerCut, (*member).lightFuse, c.blackout, c.suspend, c.transfer,
+	}, func(func(*member)) bool { return c.chance(0.4) })
+	// A lost member and a change of membership together may rightly cost the quorum.
+	if c.founders >= 3 && c.chance(0.2) {
+		faults = append(faults, c.damage, c.damage)
+	} else if c.founders == 1 || c.chance(0.5) {
+		faults = append(faults, c.reconfigure, c.reconfigure, c.reconfigure)
+	}
+	if c.failover {
+		faults = append(faults, func(m *member) { m.stallDirectory(c.aWhile()) })
+	}
+	c.logf("%+v", c.weather)
+	faultEvery := oneOf(c.rng, 4*tick, 12*tick)
+	for nextFault := c.upTo(2 * c.election()); c.now < troubleLasts; c.pass(c.upTo(oneOf(c.rng, 2, 20, 2*tick))) {
+		m := oneOf(c.rng, c.members...)
+		if p := m.process; p != nil {
+			p.after(0, p.anyRequest)
+		}
+		if c.now >= nextFault && len(faults) > 0 {
+			if leader := c.leader(); leader != nil && c.chance(0.3) {
+				m = leader
+			}
+			oneOf(c.rng, faults...)(m)
+			nextFault = c.now + c.upTo(faultEvery)
+		}
+	}
+	c.heal()
+}
+
+func (p *process) anyRequest() {
+	switch n := p.c.rng.IntN(20); {
+	case n < 10:
+		p.anyWrite()
+	case n < 19:
+		p.read()
+	default:
+		p.checkState()
+	}
+}
+
+func (c *cluster) aWhile() millis { return c.upTo(oneOf(c.rng, 3*tick, c.election(), 4*c.election())) }
+
+// partition cuts a member off from some or all of the others, in one direction or both.
+func (c *cluster) partition(m *member) {
+	c.note("partition", m.id)
+	d, ways, all := c.aWhile(), 1+c.rng.IntN(3), c.chance(0.6)
+	for _, other := range c.members {
+		if !all && c.chance(0.5) {
+			continue
+		}
+		if ways&1 != 0 {
+			c.cut(m.id, other.id, d)
+		}
+		if ways&2 != 0 {
+			c.cut(other.id, m.id, d)
+		}
+	}
+}
+
+func (c *cluster) stall(m *member) {
+	switch c.rng.IntN(6) {
+	case 0:
+		c.note("applier stall", m.id)
+		m.applierStalled = c.now + c.aWhile()
+	case 1:
+		c.note("state store stall", m.id)
+		m.storeStalled = c.now + c.aWhile()
+	case 2:
+		c.note("log stall", m.id)
+		m.logStalled = c.now + c.aWhile()
+	case 3:
+		c.note("full disk", m.id)
+		m.stallDisk(troubleLasts / 2)
+	default:
+		c.note("disk stall", m.id)
+		m.stallDisk(c.aWhile())
+	}
+}
+
+func (c *cluster) powerCut(m *member) { m.crash(c.aWhile()) }
+
+func (c *cluster) blackout(*member) {
+	for _, m := range c.members {
+		m.crash(c.upTo(3 * tick))
+	}
+}
+
+func (c *cluster) suspend(m *member) {
+	if m.process != nil {
+		m.process.suspend()
+	}
+}
+
+// suspend pauses the process for long enough to be deposed. It wakes to old messages and new reads, in any order.
+func (p *process) suspend() {
+	c := p.c
+	c.note("suspension", p.id)
+	p.deafFrom, p.suspendedUntil = c.now+c.upTo(c.election()), c.now+2*c.election()+c.upTo(2*c.election())
+	for range 5 {
+		c.after(p.suspendedUntil-c.now, func() { p.after(c.upTo(tick), func() { p.read() }) })
+	}
+}
+
+func (c *cluster) transfer(to *member) {
+	if leader := c.leader(); leader != nil {
+		c.note("transfer", to.id)
+		p := leader.process
+		p.call(func() { p.driver.TransferLeadership(to.id) })
+	}
+}
+
+// damage flips a bit of the log while the power is off. It keeps to one member, so that a quorum is left.
+func (c *cluster) damage(m *member) {
+	if i := slices.IndexFunc(c.members, func(m *member) bool { return m.flipped }); i >= 0 {
+		m = c.members[i]
+	}
+	c.note("flipped bit", m.id)
+	m.losePower()
+	// A second flip could hide the record that vouches for the first.
+	if !m.flipPending {
+		oneOf(c.rng, m.drives...).flipBit(c.rng)
+	}
+	m.flipped, m.flipPending = true, true
+	c.after(c.upTo(tick), m.start)
+}
+
+// reconfigure asks any member for a change. A removed member goes on running, which is the harder case.
+func (c *cluster) reconfigure(m *member) {
+	p, conf := m.process, c.history.membership.ConfState()
+	switch n := c.rng.IntN(10); {
+	case p == nil || len(conf.Voters) == 0:
+	case n < 3 && len(conf.Learners) > 0:
+		p.changeMember(raftpb.ConfChangeAddNode, oneOf(c.rng, conf.Learners...), true)
+	case n < 7 && len(c.members) < membersMax:
+		p.add(oneOf(c.rng, raftpb.ConfChangeAddLearnerNode, raftpb.ConfChangeAddLearnerNode, raftpb.ConfChangeAddNode))
+	default:
+		p.changeMember(raftpb.ConfChangeRemoveNode, oneOf(c.rng, c.current()...).id, false)
+	}
+}
+
+// heal ends every fault and replaces a lost member. Each member must then write and read, and end in the same state.
+func (c *cluster) heal() {
+	c.logf("heal")
+	c.weather = weather{}
+	clear(c.cutUntil)
+	for _, m := range c.members {
+		m.logStalled, m.storeStalled, m.applierStalled = 0, 0, 0
+		for _, d := range m.drives {
+			d.locked(func() { d.fuse = 0 })
+		}
+		m.start()
+	}
+	for deadline := c.now + healWithin; !c.replaceLost() || !c.everyoneServes() || !c.converges(); {
+		if c.now > deadline && c.stranded() {
+			c.note("stranded", 0)
+			return
+		} else if c.now > deadline {
+			failf("no progress after healing:%s", c.describe())
+		}
+	}
+	for _, m := range c.current() {
+		m.process.checkState()
+		m.process.watch()
+		if got := m.process.machine.Cluster().ConfState(); got.Equivalent(c.history.membership.ConfState()) != nil {
+			failf("member %d ends with the membership %v", m.id, got)
+		}
+	}
+}
+
+// stranded reports a dead end that Raft has in etcd too: of two voters, one has committed its own removal
+// and stepped down, before the other learnt of that and with entries that the other lacks.
+func (c *cluster) stranded() bool {
+	return slices.ContainsFunc(c.current(), func(m *member) bool {
+		voters := m.process.machine.Cluster().ConfState().Voters
+		return len(voters) == 2 && slices.Contains(voters, m.id) && slices.ContainsFunc(voters, func(id uint64) bool {
+			other := c.members[id-1]
+			return slices.Contains(other.process.machine.Cluster().Removed, wire.ID(id)) && other.synced.index > m.synced.index
+		})
+	})
+}
+
+func (c *cluster) replaceLost() (done bool) {
+	i := slices.IndexFunc(c.members, func(m *member) bool { return m.lost })
+	if i < 0 || len(c.members) > c.founders {
+		return true
+	}
+	if leader := c.leader(); leader != nil && len(c.history.membership.Removed) == 0 {
+		leader.process.changeMember(raftpb.ConfChangeRemoveNode, c.members[i].id, false)
+	} else if leader != nil {
+		leader.process.add(raftpb.ConfChangeAddNode)
+	}
+	c.pass(3 * tick)
+	return false
+}
+
+func (c *cluster) everyoneServes() bool {
+	c.pass(tick)
+	if c.leader() == nil || slices.ContainsFunc(c.current(), func(m *member) bool { return m.process == nil }) {
+		return false
+	}
+	// One at a time, since the smallest budget has no room for all at once.
+	return !slices.ContainsFunc(c.current(), func(m *member) bool {
+		w, r := m.process.put(0), m.process.read()
+		return !c.within(8*tick, func() bool { return w.acknowledged && r.served })
+	})
+}
+
+// converges reports whether every member soon has the whole history applied and stored.
+func (c *cluster) converges() bool {
+	for range 10 {
+		if c.pass(tick / 2); !slices.ContainsFunc(c.current(), func(m *member) bool {
+			return m.process == nil || int(m.process.behind.stored) < len(c.history.entries) || m.process.status.Behind
+		}) {
+			return true
+		}
+	}
+	return false
+}
+
+func (c *cluster) describe() (text string) {
+	for _, m := range c.members {
+		if p := m.process; p != nil {
+			conf := p.machine.Cluster().ConfState()
+			text += fmt.Sprintf("\n%d: %+v, logged %d, applied %d, stored %d, voters %v, learners %v",
+				m.id, p.status, m.synced.index, p.applied, p.behind.stored, conf.Voters, conf.Learners)
+		}
+	}
+	return text
+}

@@ -1,0 +1,80 @@
+package sim
+
+import (
+	"fmt"
+	"slices"
+
+	"go.etcd.io/raft/v3/raftpb"
+)
+
+// readsByID is how an etcd 3.6 leader confirms reads. Its heartbeats carry a read's own ID, and a
+// quorum of answers with that ID confirms the read and all that are queued before it.
+type readsByID struct{ queue []*pendingRead }
+
+type pendingRead struct {
+	id      string
+	index   uint64
+	answers []uint64
+	confirm func(index uint64)
+}
+
+func (q *readsByID) find(id string) int {
+	return slices.IndexFunc(q.queue, func(r *pendingRead) bool { return r.id == id })
+}
+
+func (p *process) forwardedRead(m *raftpb.Message) {
+	p.confirmByID(string(m.Entries[0].Data), func(index uint64) {
+		p.c.send(&raftpb.Message{
+			Type: raftpb.MsgReadIndexResp.Enum(), From: new(p.id), To: m.From, Term: new(p.status.Term), Index: new(index), Entries: m.Entries,
+		})
+	})
+}
+
+func (p *process) ownRead(confirm func(index uint64)) {
+	p.c.serial++
+	p.confirmByID(fmt.Sprint(p.c.serial), confirm)
+}
+
+func (p *process) confirmByID(id string, confirm func(index uint64)) {
+	c, term := p.c, p.status.Term
+	if p.appliedTerm != term {
+		return
+	}
+	if p.byID.find(id) < 0 {
+		p.byID.queue = append(p.byID.queue, &pendingRead{id: id, index: p.status.Commit, confirm: confirm})
+	}
+	for _, voter := range p.machine.Cluster().ConfState().Voters {
+		if voter == p.id {
+			p.answered(voter, term, id)
+			continue
+		}
+		c.carry(p.id, voter, true, func(follower *process) {
+			if follower.status.Term <= term {
+				c.carry(voter, p.id, true, func(leader *process) { leader.answered(voter, term, id) })
+			}
+		})
+	}
+	if c.chance(c.ambush / 8) {
+		p.suspend()
+	}
+}
+
+func (p *process) answered(voter, term uint64, id string) {
+	i := p.byID.find(id)
+	if i < 0 || p.status.Term != term {
+		return
+	}
+	r, voters, count := p.byID.queue[i], p.machine.Cluster().ConfState().Voters, 0
+	r.answers = append(r.answers, voter)
+	for _, v := range voters {
+		if slices.Contains(r.answers, v) {
+			count++
+		}
+	}
+	if count > len(voters)/2 {
+		for _, r := range p.byID.queue[:i+1] {
+			r.confirm(r.index)
+		}
+		p.byID.queue = p.byID.queue[i+1:]
+	}
+}
