@@ -127,7 +127,7 @@ func Open(config Config) (_ *Replica, err error) {
 		Entries:   contents.Entries, Applied: applied.Index, AppliedTerm: applied.Term, Conf: r.Cluster().ConfState(),
 	}, &r.loop)
 	if err != nil {
-		return nil, disk.Damaged(config.Dir.Home(), "%v, as in a copy made while the member ran", err)
+		return nil, disk.Damaged(config.Dir.Home(), "%v, as in a copy made while the member ran, or if the last record of the log or of a MANIFEST file fails its checksum", err)
 	}
 	r.loop.init(r, driver, contents.State)
 	r.applier.init(r)
