@@ -38,6 +38,7 @@ func commands() *cobra.Command {
 		importCommand(),
 		retireFailoverCommand(),
 		snapshotCommand(),
+		topCommand(),
 		verifyCommand(),
 	)
 	return root

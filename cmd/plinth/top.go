@@ -1,0 +1,35 @@
+package main
+
+import (
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/plinthdb/plinth/internal/top"
+)
+
+func topCommand() *cobra.Command {
+	command := &cobra.Command{
+		Use: "top", Short: "Show what fills the store and which keys are busy", Args: cobra.NoArgs,
+		Example: `  plinth top --cluster
+  plinth top --sort bytes | head -20
+  plinth top --format json --interval 10s | jq '.prefixes[0]'`,
+	}
+	var options top.Options
+	flags, connection := command.Flags(), addConnectionFlags(command)
+	flags.BoolVar(&options.Cluster, "cluster", false, "ask every member of the cluster, and not only --endpoints")
+	flags.StringVar(&options.Format, "format", "text", "text or json")
+	flags.StringVar(&options.Sort, "sort", "requests", "requests, reads, writes, keys, bytes or watchers")
+	flags.DurationVar(&options.Interval, "interval", 2*time.Second, "the time over which rates are measured")
+	flags.DurationVar(&options.Timeout, "command-timeout", 5*time.Second, "how long to wait for a member's answer")
+	command.RunE = func(command *cobra.Command, _ []string) error {
+		client, err := connection.dial(command.Context())
+		if err != nil {
+			return err
+		}
+		defer func() { _ = client.Close() }() // nothing was written
+		return top.Run(command.Context(), client, options, os.Stdin, command.OutOrStdout())
+	}
+	return command
+}
