@@ -13,7 +13,7 @@ BUILT  := $(if $(PLINTH_BIN),,build)
 PEERS  := test/scripts/peers
 E2E    := PLINTH_BIN=$(SERVER) $(GO) test -C test -count=1 -timeout=30m
 
-.PHONY: build test lint vet race soak fuzz cluster compare failover kube migration apiserver patroni npm bench
+.PHONY: build test lint vet race soak fuzz cluster compare failover kube migration apiserver patroni npm bench growth envtest alerts dist image
 
 build:
 	CGO_ENABLED=0 $(GO) build -o bin/plinth ./cmd/plinth
@@ -50,4 +50,18 @@ apiserver patroni npm: $(BUILT)
 	test/suites/$@ $(SERVER) $(ARGS)
 
 bench: $(BUILT)
-	$(E2E) ./bench -timeout=2h -bench=. -benchtime=1x -charts=$(abspath $(CHARTS)) $(ARGS)
+	$(E2E) ./bench -timeout=2h -bench='Throughput|Scale|Stall' -benchtime=1x -charts=$(abspath $(CHARTS)) $(ARGS)
+
+growth: $(BUILT)
+	$(E2E) ./bench -timeout=2h -bench=Growth -benchtime=1x $(ARGS)
+
+envtest: $(BUILT)
+	PLINTH_BIN=$(SERVER) $(GO) test -C test/envtest -count=1 -timeout=30m -v $(ARGS)
+
+alerts:
+	promtool check rules packaging/prometheus/alerts.yaml
+	promtool test rules packaging/prometheus/alerts_test.yaml
+
+# docs/install.md lists their settings.
+dist image:
+	packaging/release $@

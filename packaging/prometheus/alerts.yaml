@@ -1,0 +1,50 @@
+# Alerts on Plinth's own metrics. Keep your etcd alerts beside them, for leaders, quorum and the quota.
+groups:
+  - name: plinth
+    rules:
+      - alert: PlinthDiskStalled
+        expr: plinth_disks_stalled > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: A disk has been stalled for 30 seconds.
+          description: Writes that need this disk wait. The log's disk stall lines name the disk and the call.
+      - alert: PlinthDiskStallsOften
+        expr: increase(plinth_disk_stalls_total[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: A disk has stalled more than three times in 15 minutes.
+          description: Run plinth doctor on the log, and look for what shares the disk.
+      - alert: PlinthBacklogHigh
+        expr: plinth_backlog_bytes / plinth_backlog_budget_bytes > 0.5
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The backlog is over half of its budget.
+          description: The disk is not keeping up. At the budget this member refuses work.
+      - alert: PlinthLogFailedOver
+        expr: increase(plinth_log_failovers_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The log has moved between its disks.
+          description: One of them stalled. Writes go on while the other is healthy.
+      - alert: PlinthDiskFull
+        expr: plinth_disk_full > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A disk is full.
+          description: Puts and lease grants are refused. Free some space, or delete keys and compact.
+      - alert: PlinthMemoryHigh
+        expr: plinth_memory_live_bytes / plinth_memory_budget_bytes > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Live memory is over 80% of its budget.
+          description: See what fills the store with plinth top --sort bytes, or raise the memory limit.
+      - alert: PlinthMemoryFull
+        expr: plinth_memory_live_bytes > plinth_memory_budget_bytes
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Live memory is over its budget.
+          description: Puts and lease grants are refused. Delete keys and compact, or raise the memory limit.
