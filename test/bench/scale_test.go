@@ -3,10 +3,7 @@
 package bench
 
 import (
-	"io/fs"
 	"math/rand/v2"
-	"path/filepath"
-	"syscall"
 	"testing"
 	"time"
 
@@ -54,12 +51,7 @@ func measureFootprint(b *testing.B, binary string) (f footprint) {
 	before, err := m.HashKV(background, &pb.HashKVRequest{})
 	harness.Check(b, err)
 	c.Kill()
-	harness.Check(b, filepath.Walk(m.DataDir, func(_ string, info fs.FileInfo, err error) error {
-		if err == nil {
-			f.diskMiB += float64(info.Sys().(*syscall.Stat_t).Blocks) * 512 / mib
-		}
-		return err
-	}))
+	f.diskMiB = diskMiB(m)
 	began = time.Now()
 	c.Start()
 	f.restartSeconds = time.Since(began).Seconds()

@@ -1,0 +1,246 @@
+//go:build linux
+
+package bench
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"io/fs"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/plinthdb/plinth/test/harness"
+)
+
+// These benchmarks compare the server with itself at two sizes, or over time. They run no etcd.
+
+var (
+	largeGiB = flag.Float64("gib", 10, "live data in the large store")
+	churnFor = flag.Duration("churn", 30*time.Minute, "length of the churn")
+)
+
+func figure(b *testing.B, what string, value float64) {
+	fmt.Printf("%-32s %-44s %12.2f\n", b.Name(), what, value)
+	b.ReportMetric(0, "ns/op") // hides it
+}
+
+// againstItself reports the median, over paired runs, of a figure in a changed setting as a multiple of the plain one.
+func againstItself(b *testing.B, what string, of func(sample) float64, plain, changed func() sample) {
+	var ratios []float64
+	for range *rounds {
+		before := of(plain())
+		ratios = append(ratios, of(changed())/before)
+	}
+	figure(b, what, slices.Sorted(slices.Values(ratios))[len(ratios)/2])
+}
+
+func cpuOf(s sample) float64  { return s.cpuMicros }
+func rateOf(s sample) float64 { return s.perSecond }
+
+func BenchmarkGrowthKeys(b *testing.B) {
+	for _, w := range []workload{{"get", "gets", 1, 256, getsOfAll}, {"update", "updates", 1, 256, updatesOfAll}, {"list", "keys", 1, 2, lists}} {
+		with := func(n int) func() sample {
+			return func() sample {
+				defer func(was int) { *keys = was }(*keys)
+				*keys = n
+				return w.measure(b, harness.Server(b))
+			}
+		}
+		againstItself(b, w.name+": CPU at 1,000,000 keys / at 100,000", cpuOf, with(100_000), with(1_000_000))
+	}
+}
+
+func getsOfAll(b *testing.B, c *harness.Cluster, _ int) step {
+	loadPods(b, c.Members[0], *keys)
+	kvs := connections(c)
+	return func(client int) (int, error) {
+		_, err := kvs[client%len(kvs)].Range(background, &pb.RangeRequest{Key: podKey(rand.IntN(*keys))})
+		return 1, err
+	}
+}
+
+// updatesOfAll does not know each key's revision, so it compares one that always holds.
+func updatesOfAll(b *testing.B, c *harness.Cluster, _ int) step {
+	loadPods(b, c.Members[0], *keys)
+	kvs := connections(c)
+	return func(client int) (int, error) {
+		update := harness.Update(podKey(rand.IntN(*keys)), noise(*valueSize), 0)
+		update.Compare[0].Result = pb.Compare_GREATER
+		_, err := kvs[client%len(kvs)].Txn(background, update)
+		return 1, err
+	}
+}
+
+func BenchmarkGrowthBystanders(b *testing.B) {
+	putsAfter := func(prepare func(*harness.Member)) func() sample {
+		return func() sample {
+			return workload{members: 1, clients: 256, prepare: func(b *testing.B, c *harness.Cluster, clients int) step {
+				prepare(c.Members[0])
+				return puts(b, c, clients)
+			}}.measure(b, harness.Server(b))
+		}
+	}
+	plain := putsAfter(func(*harness.Member) {})
+	againstItself(b, "put rate with 10,000 other watchers / without", rateOf, plain, putsAfter(func(m *harness.Member) {
+		stream, err := pb.NewWatchClient(m.Dial()).Watch(background)
+		harness.Check(b, err)
+		for i := range 10_000 { // among the keys that are put, and covering none of them
+			key := append(podKey(i), '/')
+			harness.Check(b, stream.Send(harness.CreateWatch(&pb.WatchCreateRequest{Key: key, RangeEnd: append(podKey(i), '0')})))
+			_, err := stream.Recv()
+			harness.Check(b, err)
+		}
+	}))
+	againstItself(b, "put rate with 100,000 leases / without", rateOf, plain, putsAfter(func(m *harness.Member) {
+		grantLeases(b, m, 100_000, func() int64 { return 3600 })
+	}))
+}
+
+func grantLeases(b *testing.B, m *harness.Member, n int64, ttl func() int64) {
+	var last atomic.Int64
+	var granters errgroup.Group
+	for range 256 {
+		granters.Go(func() (err error) {
+			for id := last.Add(1); id <= n && err == nil; id = last.Add(1) {
+				_, err = m.LeaseGrant(background, &pb.LeaseGrantRequest{ID: id, TTL: ttl()})
+			}
+			return err
+		})
+	}
+	harness.Check(b, granters.Wait())
+}
+
+func BenchmarkGrowthExpiry(b *testing.B) {
+	c := newCluster(b, harness.Server(b), 1)
+	c.Start()
+	defer discard(b, c)
+	m, deadline := c.Members[0], time.Now().Add(20*time.Second)
+	grantLeases(b, m, 100_000, func() int64 { return int64(time.Until(deadline).Seconds()) })
+	time.Sleep(time.Until(deadline) - time.Second)
+	var worst time.Duration
+	for left := 1; left > 0; {
+		for range 500 {
+			began := time.Now()
+			_, err := m.Range(background, &pb.RangeRequest{Key: podsFrom})
+			harness.Check(b, err)
+			worst = max(worst, time.Since(began))
+			time.Sleep(time.Millisecond)
+		}
+		leases, err := m.LeaseLeases(background, &pb.LeaseLeasesRequest{})
+		harness.Check(b, err)
+		left = len(leases.Leases)
+	}
+	figure(b, "worst get while 100,000 leases expire, ms", millis(worst))
+	figure(b, "until all are gone, s", time.Since(deadline).Seconds())
+}
+
+func residentMiB(b *testing.B, m *harness.Member) float64 {
+	return procNumber(b, m, "status", "VmRSS:", 0) / 1024
+}
+
+// diskMiB passes over files that the member removes meanwhile.
+func diskMiB(m *harness.Member) (total float64) {
+	_ = filepath.Walk(m.DataDir, func(_ string, info fs.FileInfo, err error) error {
+		if err == nil {
+			total += float64(info.Sys().(*syscall.Stat_t).Blocks) * 512 / mib
+		}
+		return nil
+	})
+	return total
+}
+
+// BenchmarkGrowthLargeStore needs memory for the store twice over, for the member that catches up.
+func BenchmarkGrowthLargeStore(b *testing.B) {
+	defer func(was int) { *valueSize = was }(*valueSize)
+	*valueSize = 8 << 10
+	c := newCluster(b, harness.Server(b), 1)
+	c.Start()
+	defer discard(b, c)
+	m, n := c.Members[0], int(*largeGiB*(1<<30))/(*valueSize)
+	timed := func(what string, do func()) {
+		began := time.Now()
+		do()
+		figure(b, what+", s", time.Since(began).Seconds())
+	}
+	timed("load", func() { loadPods(b, m, n) })
+	loadPods(b, m, n/3) // garbage, so that the collector's headroom is in use
+	figure(b, "peak memory / live data", procNumber(b, m, "status", "VmHWM:", 0)/(*largeGiB*(1<<20)))
+	answer, err := m.Range(background, &pb.RangeRequest{Key: podsFrom})
+	harness.Check(b, err)
+	_, err = m.Compact(background, &pb.CompactionRequest{Revision: answer.Header.Revision, Physical: true})
+	harness.Check(b, err)
+	c.Kill()
+	timed("kill -9 to first read", c.Start)
+	timed("snapshot", func() {
+		stream, err := m.Snapshot(background, &pb.SnapshotRequest{})
+		for err == nil {
+			_, err = stream.Recv()
+		}
+		if !errors.Is(err, io.EOF) {
+			b.Fatal(err)
+		}
+	})
+	timed("catch-up of a new member", func() {
+		learner := c.Add(harness.Server(b))
+		added, err := m.MemberAdd(background, &pb.MemberAddRequest{PeerURLs: []string{learner.PeerURL}, IsLearner: true})
+		harness.Check(b, err)
+		learner.Join(added.Members)
+		for giveUp := time.Now().Add(20 * time.Minute); ; time.Sleep(100 * time.Millisecond) {
+			_, err := learner.Range(harness.Within(time.Second), &pb.RangeRequest{Key: podsFrom, Serializable: true})
+			if harness.Check(b, learner.Exited()); err == nil || time.Now().After(giveUp) {
+				harness.Check(b, err)
+				return
+			}
+		}
+	})
+}
+
+// BenchmarkGrowthChurn updates, deletes and creates 20,000 watched objects, some with leases,
+// about 500 times a second, and each minute compacts to the revision of the minute before.
+func BenchmarkGrowthChurn(b *testing.B) {
+	const objects, clients, pause = 20_000, 10, 20 * time.Millisecond
+	c := newCluster(b, harness.Server(b), 1)
+	c.Start()
+	defer discard(b, c)
+	m := c.Members[0]
+	revision := loadPods(b, m, objects)
+	countEvents(b, m, 1, &pb.WatchCreateRequest{Key: podsFrom, RangeEnd: podsTo, PrevKv: true})
+	var next atomic.Int64
+	next.Store(objects)
+	for minute := 1; minute <= int(churnFor.Minutes()); minute++ {
+		lease, err := m.LeaseGrant(background, &pb.LeaseGrantRequest{TTL: 90})
+		harness.Check(b, err)
+		_, latencies := drive(b, clients, time.Minute, func(int) (_ int, err error) {
+			time.Sleep(pause)
+			switch newest, kind := int(next.Load()), rand.IntN(10); kind {
+			case 0:
+				born := int(next.Add(1)) - 1
+				_, err = m.Txn(background, &pb.TxnRequest{Success: []*pb.RequestOp{
+					harness.PutOp(&pb.PutRequest{Key: podKey(born), Value: noise(*valueSize)}),
+					{Request: &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: &pb.DeleteRangeRequest{Key: podKey(born - objects)}}},
+				}})
+			case 1:
+				_, err = m.Put(background, &pb.PutRequest{Key: fmt.Append(nil, "/registry/events/", rand.Uint64()), Value: noise(512), Lease: lease.ID})
+			default:
+				_, err = m.Put(background, &pb.PutRequest{Key: podKey(newest - 1 - rand.IntN(objects/2)), Value: noise(*valueSize)})
+			}
+			return 1, err
+		})
+		compacted, err := m.Compact(background, &pb.CompactionRequest{Revision: revision})
+		harness.Check(b, err)
+		revision = compacted.Header.Revision
+		slices.Sort(latencies)
+		fmt.Printf("%s minute %2d: memory %4.0f MiB, disk %4.0f MiB, p99 %5.1f ms\n",
+			b.Name(), minute, residentMiB(b, m), diskMiB(m), millis(latencies[len(latencies)*99/100]-pause))
+	}
+}
