@@ -71,13 +71,13 @@ func (s maintenanceServer) Defragment(context.Context, *pb.DefragmentRequest) (*
 }
 
 // Hash covers the keys alone. etcd's covers its file, which no other store can match.
-func (s maintenanceServer) Hash(context.Context, *pb.HashRequest) (*pb.HashResponse, error) {
-	hash, err := s.config.Member.Hash(0)
+func (s maintenanceServer) Hash(ctx context.Context, _ *pb.HashRequest) (*pb.HashResponse, error) {
+	hash, err := s.config.Member.Hash(ctx, 0)
 	return &pb.HashResponse{Header: s.header(wire.Revision(hash.GetHashRevision())), Hash: hash.GetHash()}, err
 }
 
-func (s maintenanceServer) HashKV(_ context.Context, r *pb.HashKVRequest) (*pb.HashKVResponse, error) {
-	return s.config.Member.Hash(r.Revision)
+func (s maintenanceServer) HashKV(ctx context.Context, r *pb.HashKVRequest) (*pb.HashKVResponse, error) {
+	return s.config.Member.Hash(ctx, r.Revision)
 }
 
 func (s maintenanceServer) MoveLeader(ctx context.Context, r *pb.MoveLeaderRequest) (*pb.MoveLeaderResponse, error) {

@@ -210,7 +210,7 @@ func (p forPeers) HashKV(ctx context.Context, rev int64) (*pb.HashKVResponse, er
 	if wire.Revision(rev) > p.replica.KV.View().Rev && p.replica.Status().Leader != 0 {
 		_ = p.replica.Barrier(ctx) // if it fails, the answer is that the revision is in the future
 	}
-	return p.Hash(rev)
+	return p.Hash(ctx, rev)
 }
 
 func (p forPeers) Promote(ctx context.Context, id wire.ID, token string) ([]wire.Member, error) {

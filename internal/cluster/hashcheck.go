@@ -12,9 +12,9 @@ import (
 )
 
 // Hash returns this member's hash of its keys up to rev, or up to the current revision if rev is zero.
-func (m *Member) Hash(rev int64) (*pb.HashKVResponse, error) {
+func (m *Member) Hash(ctx context.Context, rev int64) (*pb.HashKVResponse, error) {
 	r := m.replica
-	hash, err := r.KV.Hash(wire.Revision(rev))
+	hash, err := r.Hash(ctx, wire.Revision(rev))
 	if err != nil {
 		return nil, err
 	}
@@ -32,7 +32,7 @@ func (m *Member) compareHashes(ctx context.Context, rev int64) (groups map[uint3
 		return nil, nil
 	}
 	began := time.Now()
-	ours, err := m.Hash(rev)
+	ours, err := m.Hash(ctx, rev)
 	if err != nil {
 		return nil, err
 	}

@@ -105,6 +105,10 @@ type Hash struct {
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
+func newHash(rev, compacted wire.Revision) Hash {
+	return Hash{Sum: crc32.Checksum([]byte(wire.BucketKey.String()), castagnoli), Rev: rev, Compacted: compacted}
+}
+
 // Hash returns the value that etcd's HashKV gives at rev, or at the current revision if rev is zero.
 // It reads all history, so it may wait for the archive.
 func (s *Store) Hash(rev wire.Revision) (Hash, error) {
@@ -123,7 +127,7 @@ func (s *Store) Hash(rev wire.Revision) (Hash, error) {
 }
 
 func (v *View) hash(rev wire.Revision) (hash Hash, err error) {
-	hash = Hash{Sum: crc32.Checksum([]byte(wire.BucketKey.String()), castagnoli), Rev: rev, Compacted: v.Compacted}
+	hash = newHash(rev, v.Compacted)
 	// Of the versions up to the compaction, etcd hashes those still current at rev. If no key
 	// at all is, it hashes those that the compaction kept.
 	current := rev

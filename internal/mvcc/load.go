@@ -75,6 +75,6 @@ func (s *Store) Restore(l *Loader, archive Archive) {
 	s.index, s.next = l.index, l.view
 	s.next.archive, s.next.recentFrom = archive, l.view.Rev+1
 	s.unpublished, s.recentBytes = 0, 0
-	s.sweep = sweep{done: l.purged}
+	s.sweep = sweep{done: l.purged, resumed: l.purged < l.view.Compacted}
 	s.Publish(0)
 }

@@ -39,6 +39,7 @@ type writeBehind struct {
 	waiting []pendingBatch        // taken from the queue, and not yet durable in the log
 	batch   *store.Batch
 	purges  mailbox[*mvcc.Purge] // each lists rows whose versions have left the index
+	hashes  compactionHashes
 
 	stored, flushed   atomic.Uint64 // log indexes
 	storedRev, purged atomic.Int64  // revisions
@@ -170,6 +171,9 @@ func (w *writeBehind) purge() error {
 		}
 		for _, p := range w.purges.take() {
 			began := time.Now()
+			if err := w.hashes.take(p, w.store); err != nil {
+				return err
+			}
 			if err := w.store.Purge(p.Rev, p.Rows, p.Bytes); err != nil {
 				return err
 			}
