@@ -178,9 +178,7 @@ func TestOperatorMistakes(t *testing.T) {
 	made := disktest.New()
 	d, err := start(Paths{FS: made, Data: "/data", WAL: "/wal", Failover: "/second"}, 1)
 	must(t, err)
-	options := d.LogOptions()
-	options.SegmentBytes = 1 << 10
-	log, _, err := wal.Open(options)
+	log, _, err := wal.Open(d.LogOptions())
 	must(t, err)
 	must(t, log.Close())
 	type mistake func(*disktest.FS, *Paths) error

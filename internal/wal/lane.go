@@ -31,6 +31,7 @@ type lane struct {
 
 	file   vfs.File // the newest segment, once this run has made one
 	salt   uint32
+	size   int
 	offset int
 	buffer []byte // the record to write
 }
@@ -53,8 +54,8 @@ func (l *lane) head() uint64 {
 
 // write makes the record in l.buffer durable, and then removes the segments that it makes needless.
 func (l *lane) write(seq, keepFrom uint64) error {
-	if l.offset > segmentHeaderBytes && l.offset+len(l.buffer) > l.segmentBytes {
-		if err := l.roll(seq); err != nil {
+	if l.offset > segmentHeaderBytes && l.offset+len(l.buffer) > l.size {
+		if err := l.roll(seq, l.segmentBytes); err != nil {
 			return err
 		}
 	}
@@ -90,14 +91,14 @@ func (l *lane) needless(keepFrom uint64) bool {
 
 // roll starts a new segment. It gets its whole size at once, so that no record meets a full disk
 // or changes the size, and so that a shorter file is known to be damaged.
-func (l *lane) roll(firstSeq uint64) error {
-	header := segmentHeader{salt: rand.Uint32(), log: l.log, lane: l.number, number: l.head() + 1, firstSeq: firstSeq, size: uint64(l.segmentBytes)}
+func (l *lane) roll(firstSeq uint64, size int) error {
+	header := segmentHeader{salt: rand.Uint32(), log: l.log, lane: l.number, number: l.head() + 1, firstSeq: firstSeq, size: uint64(size)}
 	file, err := l.fs.Create(l.path(header.number), vfs.WriteCategoryUnspecified)
 	if err != nil {
 		return err
 	}
-	_ = file.Preallocate(0, int64(l.segmentBytes)) // not every file system can
-	_, errEnd := file.WriteAt([]byte{0}, int64(l.segmentBytes-1))
+	_ = file.Preallocate(0, int64(size)) // not every file system can
+	_, errEnd := file.WriteAt([]byte{0}, int64(size-1))
 	_, errHeader := file.WriteAt(header.encode(), 0)
 	if err = errors.Join(errEnd, errHeader, file.Sync(), disk.SyncDir(l.fs, l.dir)); err == nil {
 		err = l.markHead(header.number)
@@ -106,7 +107,7 @@ func (l *lane) roll(firstSeq uint64) error {
 		return errors.Join(fmt.Errorf("create %s: %w", l.path(header.number), err), file.Close())
 	}
 	err = l.close()
-	l.file, l.salt, l.offset = file, header.salt, segmentHeaderBytes
+	l.file, l.salt, l.size, l.offset = file, header.salt, size, segmentHeaderBytes
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.segments = append(l.segments, segment{number: header.number, end: l.offset})

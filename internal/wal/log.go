@@ -28,6 +28,8 @@ type Options struct {
 
 const (
 	defaultSegmentBytes = 16 << 20
+	// A run starts with a small segment, so that it can on a nearly full disk, and a crash loop fills none.
+	firstSegmentBytes = 64 << 10
 	// failoverAfter is well above a healthy sync, and well below what a client notices.
 	failoverAfter = 50 * time.Millisecond
 	// failbackAfter spaces the tries of a disk that has stalled, each of which may cost failoverAfter.
@@ -72,8 +74,7 @@ func newLog(o Options) *Log {
 
 // Create makes a log that holds state and entries, in an empty directory, and closes it.
 func Create(o Options, state State, entries []*raftpb.Entry) error {
-	o.FailoverDir = ""                                                       // it joins when the log is opened
-	o.SegmentBytes = min(cmp.Or(o.SegmentBytes, defaultSegmentBytes), 4<<10) // it will hold only this record
+	o.FailoverDir = "" // it joins when the log is opened
 	l := newLog(o)
 	l.last.keepFrom = 1
 	return errors.Join(l.start(state, entries), l.Close())
@@ -109,7 +110,7 @@ func (l *Log) start(state State, entries []*raftpb.Entry) error {
 		if err := disk.MakeDir(lane.fs, lane.dir); err != nil {
 			return err
 		}
-		if err := lane.roll(l.last.seq + 1); err != nil {
+		if err := lane.roll(l.last.seq+1, min(lane.segmentBytes, firstSegmentBytes)); err != nil {
 			return err
 		}
 		l.last.heads[i] = lane.head()

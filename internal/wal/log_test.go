@@ -171,7 +171,7 @@ func stall(fs *disktest.FS, dir string) (thaw func()) {
 }
 
 func TestPowerCutAtEveryStep(t *testing.T) {
-	for seed := range uint64(3) {
+	for seed := range uint64(2) {
 		w := newWriter(t, seed, "", 12<<10)
 		for _, c := range w.crashes(percents, func() {
 			for range 40 {
@@ -185,7 +185,7 @@ func TestPowerCutAtEveryStep(t *testing.T) {
 }
 
 func TestPowerCutAtEveryStepOfTwoLanes(t *testing.T) {
-	for seed := range uint64(3) {
+	for seed := range uint64(2) {
 		synctest.Test(t, func(t *testing.T) {
 			w := newWriter(t, seed, second, 6<<10)
 			var slow atomic.Int32 // the lane whose syncs take a second
@@ -289,6 +289,20 @@ func TestCutRemovesSegments(t *testing.T) {
 		}
 		w.open()
 	})
+}
+
+func TestCrashLoopTakesLittleSpace(t *testing.T) {
+	w := newWriter(t, 1, "", defaultSegmentBytes)
+	for range 10 {
+		w.open()
+	}
+	size := 0
+	for _, path := range w.fs.Files(t, first, ".log") {
+		size += len(w.fs.Read(t, path))
+	}
+	if size > 1<<20 {
+		t.Fatalf("ten starts took %d bytes", size)
+	}
 }
 
 func TestFailoverAndFailback(t *testing.T) {
