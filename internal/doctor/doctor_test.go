@@ -116,6 +116,7 @@ func TestVerdictsOnRealLogs(t *testing.T) {
 		{"disk-3.7", "disk", "confirmed", 3, 0},
 		{"brief", "disk", "likely", 3, 0},
 		{"shared", "disk", "confirmed", 2, 0},
+		{"plinth-disk", "disk", "confirmed", 7, 0},
 		{"lists-3.5", "large-requests", "confirmed", 3, 0},
 		{"lists-3.7", "large-requests", "confirmed", 3, 0},
 		{"values", "large-requests", "likely", 1, 0},
@@ -203,6 +204,13 @@ func TestLinesOfOneRequestCountOnce(t *testing.T) {
 	equal(t, "episodes", got, []string{"3 3 false", "5 3 true", "3 3 false"})
 	equal(t, "resources", r.Episodes[0].Resources,
 		[]resourceCount{{"leases", 2}, {"configmaps", 1}, {"events", 1}, {"health", 1}, {"pods", 1}})
+}
+
+func TestStalledPlinthDelaysOnlyWrites(t *testing.T) {
+	r := diagnose(t, "", "testdata/plinth-disk.log")
+	equal(t, "slow reads", r.Summary.SlowReads, 0)
+	equal(t, "slow writes", r.Summary.SlowWrites, 19)
+	equal(t, "cites the reads served meanwhile", strings.Contains(r.Findings[0].Evidence[0].Text, "reads-served=136"), true)
 }
 
 func TestPlinthLog(t *testing.T) {
