@@ -50,7 +50,7 @@ func troubleThenHeal(c *cluster) {
 		faults = append(faults, c.reconfigure, c.reconfigure, c.reconfigure)
 	}
 	if c.failover {
-		faults = append(faults, func(m *member) { m.stallDirectory(c.aWhile()) })
+		faults = append(faults, c.stallDirectory, c.stallDirectory, c.stallDirectory)
 	}
 	c.logf("%+v", c.weather)
 	faultEvery := oneOf(c.rng, 4*tick, 12*tick)
@@ -120,6 +120,8 @@ func (c *cluster) stall(m *member) {
 	}
 }
 
+func (c *cluster) stallDirectory(m *member) { m.stallDirectory(c.aWhile()) }
+
 func (c *cluster) powerCut(m *member) { m.crash(c.aWhile()) }
 
 func (c *cluster) blackout(*member) {
@@ -139,7 +141,14 @@ func (p *process) suspend() {
 	c := p.c
 	c.note("suspension", p.id)
 	p.deafFrom, p.suspendedUntil = c.now+c.upTo(c.election()), c.now+2*c.election()+c.upTo(2*c.election())
-	for range 5 {
+	if c.chance(0.7) { // and news of its successor comes late
+		c.after(p.suspendedUntil-c.now-1, func() {
+			for _, other := range c.members {
+				c.cut(other.id, p.id, min(tick, troubleLasts-c.now))
+			}
+		})
+	}
+	for range 8 {
 		c.after(p.suspendedUntil-c.now, func() { p.after(c.upTo(tick), func() { p.read() }) })
 	}
 }
@@ -193,11 +202,11 @@ func (c *cluster) heal() {
 		}
 		m.start()
 	}
-	for deadline := c.now + healWithin; !c.replaceLost() || !c.everyoneServes() || !c.converges(); {
-		if c.now > deadline && c.stranded() {
+	for began := c.now; !c.replaceLost() || !c.everyoneServes() || !c.converges(); {
+		if c.now > began+10*c.election() && c.leader() == nil && c.stranded() {
 			c.note("stranded", 0)
 			return
-		} else if c.now > deadline {
+		} else if c.now > began+healWithin {
 			failf("no progress after healing:%s", c.describe())
 		}
 	}
@@ -214,10 +223,13 @@ func (c *cluster) heal() {
 // and stepped down, before the other learnt of that and with entries that the other lacks.
 func (c *cluster) stranded() bool {
 	return slices.ContainsFunc(c.current(), func(m *member) bool {
+		if m.process == nil {
+			return false
+		}
 		voters := m.process.machine.Cluster().ConfState().Voters
 		return len(voters) == 2 && slices.Contains(voters, m.id) && slices.ContainsFunc(voters, func(id uint64) bool {
 			other := c.members[id-1]
-			return slices.Contains(other.process.machine.Cluster().Removed, wire.ID(id)) && other.synced.index > m.synced.index
+			return other.process != nil && slices.Contains(other.process.machine.Cluster().Removed, wire.ID(id)) && other.synced.index > m.synced.index
 		})
 	})
 }
@@ -238,11 +250,11 @@ func (c *cluster) replaceLost() (done bool) {
 
 func (c *cluster) everyoneServes() bool {
 	c.pass(tick)
-	if c.leader() == nil || slices.ContainsFunc(c.current(), func(m *member) bool { return m.process == nil }) {
-		return false
-	}
 	// One at a time, since the smallest budget has no room for all at once.
 	return !slices.ContainsFunc(c.current(), func(m *member) bool {
+		if m.process == nil || c.leader() == nil {
+			return true
+		}
 		w, r := m.process.put(0), m.process.read()
 		return !c.within(8*tick, func() bool { return w.acknowledged && r.served })
 	})

@@ -10,6 +10,7 @@ import (
 
 	"github.com/plinthdb/plinth/internal/consensus"
 	"github.com/plinthdb/plinth/internal/machine"
+	"github.com/plinthdb/plinth/internal/mvcc"
 	"github.com/plinthdb/plinth/internal/wal"
 	"github.com/plinthdb/plinth/internal/wire"
 )
@@ -53,6 +54,7 @@ type writeBehind struct {
 	store                       *store
 	generation                  uint64
 	waiting                     []*machine.Batch
+	purges                      []*mvcc.Purge
 	busy                        bool
 	stored, storedTerm, flushed uint64
 	storedRev                   wire.Revision
@@ -129,8 +131,8 @@ func (p *process) step(m *raftpb.Message) {
 }
 
 func (p *process) loop() {
-	calls, messages, proposals, ticked := p.calls, p.messages, p.proposals, p.ticked
-	p.calls, p.messages, p.proposals, p.ticked, p.awake = nil, nil, nil, false, false
+	calls, messages, ticked := p.calls, p.messages, p.ticked
+	p.calls, p.messages, p.ticked, p.awake = nil, nil, false, false
 	for _, call := range calls {
 		call()
 	}
@@ -143,8 +145,11 @@ func (p *process) loop() {
 	if ticked {
 		p.driver.Tick()
 	}
-	for _, proposal := range proposals {
-		p.driver.Propose(proposal)
+	if !p.driver.Crowded() {
+		for _, proposal := range p.proposals {
+			p.driver.Propose(proposal)
+		}
+		p.proposals = nil
 	}
 	p.driver.Advance()
 }
@@ -304,7 +309,11 @@ func (p *process) writeBehind() {
 			w.store.write(b)
 			w.stored, w.storedTerm, w.storedRev = b.Index, b.Term, b.Rev
 			if b.Purge != nil {
-				p.afterStall(p.c.upTo(3*tick), &p.storeStalled, func() { w.store.purge(b.Purge) })
+				w.purges = append(w.purges, b.Purge)
+				p.afterStall(p.c.upTo(3*tick), &p.storeStalled, func() {
+					w.store.purge(w.purges[0])
+					w.purges = w.purges[1:]
+				})
 			}
 		}
 	})

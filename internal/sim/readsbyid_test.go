@@ -49,7 +49,7 @@ func (p *process) confirmByID(id string, confirm func(index uint64)) {
 			continue
 		}
 		c.carry(p.id, voter, true, func(follower *process) {
-			if follower.status.Term <= term {
+			if max(follower.status.Term, follower.logged.Term) <= term {
 				c.carry(voter, p.id, true, func(leader *process) { leader.answered(voter, term, id) })
 			}
 		})

@@ -4,6 +4,7 @@ import (
 	"flag"
 	"fmt"
 	"maps"
+	"runtime/debug"
 	"slices"
 	"testing"
 )
@@ -19,6 +20,7 @@ func TestSeeds(t *testing.T) {
 	if *onlySeed != 0 {
 		first, count = *onlySeed, 1
 	}
+	defer debug.SetGCPercent(debug.SetGCPercent(800)) // the live heap is tiny
 	seen := map[string]int{}
 	for seed := first; seed < first+count; seed++ {
 		c, err := simulate(t, seed, anySettings, troubleThenHeal)
