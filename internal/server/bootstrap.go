@@ -27,7 +27,10 @@ func (s *Server) prepare(ctx context.Context, dir *datadir.Dir) (remotes []wire.
 	case kind == datadir.Plinth:
 		return nil, dir.Open()
 	case kind == datadir.Etcd:
-		return nil, migrate.Import(ctx, dir, migrate.ImportOptions{QuotaBytes: s.quota(), Memory: s.options.Memory, Logger: s.log})
+		return nil, migrate.Import(ctx, dir, migrate.ImportOptions{
+			QuotaBytes: s.quota(), Memory: s.options.Memory, Logger: s.log,
+			Rules: migrate.Rules{ElectionTimeout: s.config.Cluster.ElectionTimeout, LearnersMax: s.config.Cluster.MaxLearners},
+		})
 	}
 	initial, token, err := s.initialCluster(ctx)
 	if err != nil {
