@@ -195,6 +195,9 @@ func (d *Driver) Tick() {
 	d.sealIfIdle()
 	d.trim()
 	d.maybeHandOver()
+	if d.stalled() && !d.leading() && len(d.reads.queue) == 0 {
+		d.Read(func(uint64, error) {}) // only a read shows that it is starved, and its clients may all be watchers
+	}
 }
 
 // ErrLogLost means that the cluster remembers this member holding entries which its log lacks.

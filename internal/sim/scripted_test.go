@@ -148,11 +148,10 @@ func TestStalledFollowerWithoutFeedIsBehind(t *testing.T) {
 		stalled.stallDisk(forever)
 		p.call(func() { p.driver.Unreachable(stalled.id) })
 		c.write(leader, 8, bulky)
-		first := stalled.process.read()
-		c.expect("a member that is behind", c.election(), func() bool { return stalled.process.status.Behind })
+		c.expect("a member that is behind, though no client reads", c.election(), func() bool { return stalled.process.status.Behind })
 		r, w := stalled.process.read(), stalled.process.put(0)
 		c.pass(tick)
-		c.require("refusals", !first.served && errors.Is(r.refused, consensus.ErrOverloaded) && errors.Is(w.refused, consensus.ErrOverloaded))
+		c.require("refusals", errors.Is(r.refused, consensus.ErrOverloaded) && errors.Is(w.refused, consensus.ErrOverloaded))
 	})
 }
 
