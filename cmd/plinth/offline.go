@@ -109,6 +109,7 @@ func verifyCommand() *cobra.Command {
 			return verifyFile(command, args[0])
 		}
 		paths.Data = args[0]
+		go memory.Detect().Govern(command.Context())
 		progress, done := showProgress("Verifying")
 		s, err := migrate.VerifyDir(command.Context(), *paths, progress)
 		if done(); err != nil {

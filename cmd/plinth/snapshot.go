@@ -19,6 +19,7 @@ import (
 	"github.com/plinthdb/plinth/internal/config"
 	"github.com/plinthdb/plinth/internal/datadir"
 	"github.com/plinthdb/plinth/internal/etcdfile"
+	"github.com/plinthdb/plinth/internal/memory"
 	"github.com/plinthdb/plinth/internal/migrate"
 	"github.com/plinthdb/plinth/internal/wire"
 )
@@ -59,6 +60,7 @@ func saveCommand() *cobra.Command {
 		if paths.Data == "" {
 			saved, err = migrate.Save(args[0], func(w io.Writer) error { return download(ctx, connection, w) })
 		} else {
+			go memory.Detect().Govern(ctx)
 			progress, done := showProgress("Saving")
 			saved, err = migrate.SaveStopped(ctx, *paths, args[0], progress)
 			done()

@@ -78,7 +78,10 @@ func openPlinth(dir *datadir.Dir) (*history, error) {
 		return nil, err
 	}
 	h := &history{cluster: dir.Cluster, member: dir.Member, term: log.Term, vote: log.Vote, commit: log.Commit, rows: state.Rows(), close: state.Close}
-	if h.at, err = position(h.rows); err == nil {
+	if err = state.Scrub(dir.FS); err == nil { // reading the rows would pass over some blocks
+		h.at, err = position(h.rows)
+	}
+	if err == nil {
 		err = h.follow(log.Entries, dir.Home())
 	}
 	if err != nil {
@@ -158,5 +161,6 @@ func RetireFailover(paths datadir.Paths) (err error) {
 	if err := wal.RetireFailover(dir.LogOptions()); err != nil {
 		return datadir.Explain(err)
 	}
-	return datadir.Explain(dir.FS.RemoveAll(dir.LogOptions().FailoverDir))
+	second := dir.LogOptions().FailoverDir
+	return datadir.Explain(errors.Join(dir.FS.RemoveAll(second), dir.FS.RemoveAll(second+".lock")))
 }
