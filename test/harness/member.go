@@ -67,6 +67,9 @@ func (m *Member) AwaitReady() {
 	})
 }
 
+// LogPath returns the file that holds the output of all the member's processes.
+func (m *Member) LogPath() string { return m.logPath }
+
 // ID asks the running member for its ID.
 func (m *Member) ID() uint64 {
 	m.cluster.t.Helper()
