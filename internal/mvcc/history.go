@@ -57,6 +57,8 @@ func replayRecent(recent []Change, bytesMax int, wanted func(string) bool) (chan
 func (v *View) replayArchive(from wire.Revision, bytesMax int, wanted func(string) bool) (changes []Change, next wire.Revision, err error) {
 	next = v.recentFrom
 	var last wire.Revision
+	// The index is searched from a key's newest version, so it is asked only once for each key.
+	latest := map[string]Change{}
 	scanErr := v.archive.Scan(from, v.recentFrom, func(at wire.RevisionKey, value []byte) bool {
 		if bytesMax <= 0 && at.Rev != last {
 			next = at.Rev
@@ -69,10 +71,17 @@ func (v *View) replayArchive(from wire.Revision, bytesMax int, wanted func(strin
 		}
 		if key := string(kv.Key); wanted(key) {
 			change := Change{Key: key, New: index.NewVersion(at, &kv, bytes.Clone(value))}
-			if old := v.tree.Get(key).At(at.Rev - 1); old.Live() {
+			before, seen := latest[key]
+			old := before.New
+			if !seen {
+				old = v.tree.Get(key).At(at.Rev - 1)
+			} else if old.Rev == at.Rev {
+				old = before.Old
+			}
+			if old.Live() {
 				change.Old = old
 			}
-			changes = append(changes, change)
+			changes, latest[key] = append(changes, change), change
 		}
 		return true
 	})

@@ -77,7 +77,7 @@ func (a attachments) Move(key string, from, to int64) {
 
 // A rig drives a store and a model alike, and plays the write-behind.
 type rig struct {
-	t      *testing.T
+	t      testing.TB
 	store  *Store
 	leases attachments
 	edits  wire.Edits
@@ -91,7 +91,7 @@ type rig struct {
 	model *model
 }
 
-func newRig(t *testing.T, recentBytes int) *rig {
+func newRig(t testing.TB, recentBytes int) *rig {
 	r := &rig{t: t, leases: attachments{}, model: newModel(), archive: &archive{rows: map[wire.RevisionKey][]byte{}}}
 	r.store = NewStore(r.leases, recentBytes)
 	r.reload()
@@ -406,5 +406,23 @@ func TestCurrentReadsAndWritesNeverTouchTheArchive(t *testing.T) {
 			t.Fatal(err)
 		}
 		r.publish()
+	}
+}
+
+func BenchmarkReplayOfOneKey(b *testing.B) {
+	for _, versions := range []int{10_000, 40_000} {
+		b.Run(fmt.Sprint(versions), func(b *testing.B) {
+			r := newRig(b, 0)
+			for range versions {
+				_, _ = r.store.Put(&pb.PutRequest{Key: []byte("k")})
+			}
+			r.publish()
+			r.reload()
+			for b.Loop() {
+				if changes, _, err := r.store.Replay(1, 1<<20, func(string) bool { return true }); len(changes) != versions {
+					b.Fatal(len(changes), err)
+				}
+			}
+		})
 	}
 }
