@@ -1,0 +1,34 @@
+package memory
+
+import (
+	"runtime"
+	"runtime/debug"
+	"testing"
+)
+
+func TestBudgetsFitTogether(t *testing.T) {
+	for l := Limit(128 << 20); l <= 1<<40; l += l / 3 {
+		if all := l.Quota() + l.Backlog() + l.Responses() + l.Recent(); l.Recent() <= 0 || all > l.LiveMax() || l.heap() >= int64(l) {
+			t.Errorf("under a limit of %d the budgets come to %d, %d may be live, and the heap may reach %d", l, all, l.LiveMax(), l.heap())
+		}
+	}
+}
+
+func TestDetectHeedsTheRuntimesLimit(t *testing.T) {
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(100 << 20))
+	if got := Detect(); got != 100<<20 {
+		t.Fatalf("got %d", got)
+	}
+}
+
+func TestExhaustedFollowsWhatIsLive(t *testing.T) {
+	const limit Limit = 64 << 20
+	held := make([]byte, limit)
+	if runtime.GC(); !limit.Exhausted() {
+		t.Errorf("not exhausted with %d bytes live", Live())
+	}
+	runtime.KeepAlive(held)
+	if runtime.GC(); limit.Exhausted() {
+		t.Errorf("still exhausted with %d bytes live", Live())
+	}
+}
