@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"math"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -34,28 +35,56 @@ func (s leaseServer) LeaseRevoke(ctx context.Context, r *pb.LeaseRevokeRequest) 
 	return &pb.LeaseRevokeResponse{Header: s.header(out.Rev)}, err
 }
 
+// A client renews all its leases on one stream. They are answered in order, except that one which
+// waits for a disk is overtaken, or the others would expire behind it.
+const (
+	overtakeAfter = 50 * time.Millisecond
+	renewalsMax   = 1024 // under way on one stream
+)
+
 func (s leaseServer) LeaseKeepAlive(stream pb.Lease_LeaseKeepAliveServer) error {
-	ctx, ended := stream.Context(), make(chan error, 1)
+	type renewal struct {
+		response *pb.LeaseKeepAliveResponse
+		err      error
+	}
+	ctx, ended, renewed := stream.Context(), make(chan error, 1), make(chan renewal)
 	requests := receive(ctx, stream.Recv, func(err error) { ended <- err })
-	for {
+	var overtake <-chan time.Time // set while the only renewal under way is young
+	for underWay := 0; requests != nil || underWay > 0; {
+		intake := requests
+		if overtake != nil || underWay == renewalsMax {
+			intake = nil
+		}
 		select {
-		case r := <-requests:
-			response, err := s.renew(ctx, r.ID)
-			if err == nil {
-				err = stream.Send(response)
+		case r := <-intake:
+			if underWay++; underWay == 1 {
+				overtake = time.After(overtakeAfter)
 			}
-			if err != nil {
-				return err
+			go func() {
+				response, err := s.renew(ctx, r.ID)
+				select {
+				case renewed <- renewal{response, err}:
+				case <-ctx.Done():
+				}
+			}()
+		case <-overtake:
+			overtake = nil
+		case r := <-renewed:
+			if underWay, overtake = underWay-1, nil; r.err == nil {
+				r.err = stream.Send(r.response)
+			}
+			if r.err != nil {
+				return r.err
 			}
 		case err := <-ended:
-			if errors.Is(err, io.EOF) {
-				return nil
+			if requests = nil; !errors.Is(err, io.EOF) {
+				return err
 			}
-			return err
 		case <-ctx.Done():
 			return ctx.Err()
 		}
 	}
+	return nil
 }
 
 func (s leaseServer) renew(ctx context.Context, id int64) (*pb.LeaseKeepAliveResponse, error) {
