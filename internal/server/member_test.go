@@ -1,0 +1,341 @@
+package server
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"math"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/encoding/prototext"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+	"google.golang.org/protobuf/types/dynamicpb"
+
+	"github.com/plinthdb/plinth/internal/config"
+	"github.com/plinthdb/plinth/internal/memory"
+)
+
+// patience bounds waits that end at once when all is well.
+const patience = 40 * time.Second
+
+// A member is a server in this process, and a connection to it. It outlasts a restart.
+type member struct {
+	*Server // nil while stopped
+	t       *testing.T
+	ctx     context.Context
+	conn    *grpc.ClientConn
+
+	name, dir, peerURL string
+	flags              []string
+	memory             memory.Limit
+	disk               *testDisk
+	logged             *logBuffer
+}
+
+type logBuffer struct {
+	mu   sync.Mutex
+	text bytes.Buffer
+}
+
+func (b *logBuffer) Write(p []byte) (int, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.text.Write(p)
+}
+
+func (b *logBuffer) String() string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.text.String()
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func eventually(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	for began := time.Now(); !holds(); time.Sleep(10 * time.Millisecond) {
+		if time.Since(began) > patience {
+			t.Fatal("gave up waiting for ", what)
+		}
+	}
+}
+
+var takenPorts sync.Map
+
+// freeURL picks a port below the kernel's own range, so that a restarted member finds it still free.
+func freeURL() string {
+	for {
+		address := fmt.Sprint("127.0.0.1:", 10000+rand.IntN(10000))
+		if _, taken := takenPorts.LoadOrStore(address, true); !taken {
+			if l, err := net.Listen("tcp", address); err == nil && l.Close() == nil {
+				return "http://" + address
+			}
+		}
+	}
+}
+
+// newCluster returns members that have not been started.
+func newCluster(t *testing.T, size int, flags ...string) (members []*member) {
+	ctx, cancel := context.WithTimeout(context.Background(), 3*patience)
+	t.Cleanup(cancel)
+	var initial []string
+	for i := range size {
+		m := &member{
+			t: t, ctx: ctx, name: fmt.Sprint("m", i), dir: filepath.Join(t.TempDir(), "data"), peerURL: freeURL(),
+			memory: 8 << 30, disk: newTestDisk(48 << 20), logged: &logBuffer{},
+		}
+		members, initial = append(members, m), append(initial, m.name+"="+m.peerURL)
+	}
+	t.Cleanup(func() {
+		var stopping sync.WaitGroup
+		for _, m := range members {
+			if log := m.logged.String(); t.Failed() {
+				t.Logf("the end of the log of %s:\n%s", m.name, log[max(0, len(log)-1500):])
+			}
+			stopping.Go(m.stop)
+		}
+		stopping.Wait()
+	})
+	for _, m := range members {
+		m.flags = append([]string{"--initial-cluster=" + strings.Join(initial, ",")}, flags...)
+	}
+	return members
+}
+
+func startAll(members []*member) []*member {
+	for _, m := range members {
+		check(m.t, m.open())
+	}
+	for _, m := range members {
+		m.awaitReady()
+	}
+	return members
+}
+
+func startOne(t *testing.T, flags ...string) *member { return startAll(newCluster(t, 1, flags...))[0] }
+
+func (m *member) open() error {
+	cfg, err := config.Parse(append([]string{
+		"--name=" + m.name, "--data-dir=" + m.dir, "--listen-peer-urls=" + m.peerURL, "--initial-advertise-peer-urls=" + m.peerURL,
+		"--listen-client-urls=http://127.0.0.1:0", "--advertise-client-urls=http://127.0.0.1:0",
+		"--heartbeat-interval=30", "--election-timeout=600", "--bcrypt-cost=4",
+	}, m.flags...), nil)
+	if err != nil {
+		return err
+	}
+	logger := slog.New(slog.NewTextHandler(m.logged, &slog.HandlerOptions{Level: slog.LevelDebug}))
+	if m.Server, err = Start(m.ctx, cfg, Options{Logger: logger, Memory: m.memory, FS: m.disk}); err == nil {
+		m.conn = m.dial()
+	}
+	return err
+}
+
+func (m *member) dial(options ...grpc.DialOption) *grpc.ClientConn {
+	conn, err := grpc.NewClient("passthrough:///"+strings.TrimPrefix(m.ClientURLs()[0], "http://"), append(options, grpc.WithNoProxy(),
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))...)
+	check(m.t, err)
+	m.t.Cleanup(func() { _ = conn.Close() })
+	return conn
+}
+
+func (m *member) awaitReady() {
+	m.t.Helper()
+	select {
+	case <-m.Ready():
+	case <-m.Done():
+		m.t.Fatalf("%s has failed: %v", m.name, m.Err())
+	case <-m.ctx.Done():
+		m.t.Fatalf("%s never became ready", m.name)
+	}
+}
+
+func (m *member) start() { startAll([]*member{m}) }
+
+func (m *member) stop() {
+	if m.disk.thaw(); m.Server != nil {
+		_ = m.conn.Close()
+		if err := m.Close(); err != nil {
+			m.t.Errorf("%s: %v", m.name, err)
+		}
+		m.Server = nil
+	}
+}
+
+// roles waits for a leader whom all the members know.
+func roles(members []*member) (leader *member, followers []*member) {
+	eventually(members[0].t, "a leader", func() bool {
+		i := slices.IndexFunc(members, func(m *member) bool { return m.replica.Leading() != 0 })
+		if i < 0 {
+			return false
+		}
+		leader, followers = members[i], slices.Concat(members[:i], members[i+1:])
+		return !slices.ContainsFunc(followers, func(m *member) bool { return m.replica.Status().Leader != uint64(leader.replica.ID()) })
+	})
+	return leader, followers
+}
+
+// with returns the member as called under another context.
+func (m *member) with(ctx context.Context) *member {
+	other := *m
+	other.ctx = ctx
+	return &other
+}
+
+// methods returns every call that the member serves, by its short name or, for the health service, its full one.
+func (m *member) methods() map[string]protoreflect.MethodDescriptor {
+	all := map[string]protoreflect.MethodDescriptor{}
+	for service, info := range m.api.GetServiceInfo() {
+		for _, method := range info.Methods {
+			found, err := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(service + "." + method.Name))
+			check(m.t, err)
+			if strings.HasPrefix(service, "grpc.health") {
+				method.Name = "Health" + method.Name
+			}
+			all[method.Name] = found.(protoreflect.MethodDescriptor)
+		}
+	}
+	return all
+}
+
+// A stream is any call, with its messages in protobuf's text format.
+type stream struct {
+	t      *testing.T
+	method protoreflect.MethodDescriptor
+	grpc.ClientStream
+}
+
+// stream begins a call such as `Put key:"k"`.
+func (m *member) stream(line string) *stream {
+	m.t.Helper()
+	name, request, _ := strings.Cut(line, " ")
+	s := &stream{t: m.t, method: m.methods()[name]}
+	var err error
+	s.ClientStream, err = m.conn.NewStream(m.ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, fmt.Sprintf("/%s/%s", s.method.Parent().FullName(), s.method.Name()))
+	check(m.t, err)
+	if s.send(request); !s.method.IsStreamingClient() {
+		_ = s.CloseSend()
+	}
+	return s
+}
+
+func (s *stream) send(text string) {
+	s.t.Helper()
+	request := dynamicpb.NewMessage(s.method.Input())
+	check(s.t, prototext.Unmarshal([]byte(text), request))
+	_ = s.SendMsg(request) // a failure shows in next
+}
+
+var varying = regexp.MustCompile(`(cluster_id|member_id):\d+ ?| ?raft_term:\d+`)
+
+// next returns the next response, an error's code and text, or "end".
+func (s *stream) next() string {
+	response := dynamicpb.NewMessage(s.method.Output())
+	if err := s.RecvMsg(response); errors.Is(err, io.EOF) {
+		return "end"
+	} else if err != nil {
+		return fmt.Sprintf("error %s: %s", status.Code(err), status.Convert(err).Message())
+	}
+	text, _ := prototext.Marshal(proto.Message(response))
+	return cmp.Or(varying.ReplaceAllString(strings.Join(strings.Fields(string(text)), " "), ""), "{}")
+}
+
+// matches reports whether an answer holds want. An error matches only if one is wanted.
+func matches(got, want string) bool {
+	return strings.HasPrefix(got, "error") == strings.HasPrefix(want, "error") && strings.Contains(got, strings.TrimPrefix(want, "error "))
+}
+
+func (s *stream) expect(want string) *stream {
+	s.t.Helper()
+	if got := s.next(); !matches(got, want) {
+		s.t.Fatalf("%s: got %.300s, want %s", s.method.Name(), got, want)
+	}
+	return s
+}
+
+func (m *member) call(line string) string { m.t.Helper(); return m.stream(line).next() }
+
+func (m *member) expect(line, want string) {
+	m.t.Helper()
+	if got := m.call(line); !matches(got, want) {
+		m.t.Fatalf("%s: %.200s\ngot  %.300s\nwant %s", m.name, line, got, want)
+	}
+}
+
+func (m *member) must(lines ...string) {
+	m.t.Helper()
+	for _, line := range lines {
+		m.expect(line, "")
+	}
+}
+
+func (m *member) await(line, want string) {
+	m.t.Helper()
+	eventually(m.t, fmt.Sprintf("%s to answer %s with %s", m.name, line, want), func() bool { return matches(m.call(line), want) })
+}
+
+func (m *member) awaitLog(text string) {
+	m.t.Helper()
+	eventually(m.t, m.name+" to log "+text, func() bool { return strings.Contains(m.logged.String(), text) })
+}
+
+func (m *member) put(key string, size int) error {
+	_, err := pb.NewKVClient(m.conn).Put(m.ctx, &pb.PutRequest{Key: []byte(key), Value: bytes.Repeat([]byte("v"), size)})
+	return err
+}
+
+// load puts count keys, whose names are prefix and a number, and tries again through an election.
+func (m *member) load(prefix string, count, size int) {
+	m.t.Helper()
+	for i := range count {
+		eventually(m.t, "a put", func() bool { return m.put(fmt.Sprint(prefix, i), size) == nil })
+	}
+}
+
+func (m *member) get(path string) (code int, body string) {
+	m.t.Helper()
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: patience}
+	response, err := client.Get(m.ClientURLs()[0] + path)
+	check(m.t, err)
+	text, err := io.ReadAll(response.Body)
+	check(m.t, errors.Join(err, response.Body.Close()))
+	return response.StatusCode, string(text)
+}
+
+func (m *member) expectProbes(want int, paths ...string) {
+	m.t.Helper()
+	for _, path := range paths {
+		if code, body := m.get(path); code != want {
+			m.t.Fatalf("%s%s: got %d, want %d: %s", m.name, path, code, want, body)
+		}
+	}
+}
+
+const (
+	countAll = `Range key:"\0" range_end:"\0" count_only:true`
+	noSpace  = "error etcdserver: mvcc: database space exceeded"
+	noLeader = "error etcdserver: no leader"
+)

@@ -1,0 +1,222 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
+)
+
+// expectEveryRead needs the key k, the lease 1, the user u and the role r.
+func (m *member) expectEveryRead() {
+	m.t.Helper()
+	for line, want := range map[string]string{
+		`Range key:"k"`:       `value:"before"`,
+		`RangeStream key:"k"`: `value:"before"`,
+		`Txn compare:{key:"k" target:VALUE value:"before"} success:{request_range:{key:"k"}}`: "succeeded:true",
+		`LeaseKeepAlive ID:1`:            "TTL:600",
+		`LeaseTimeToLive ID:1 keys:true`: `keys:"k"`,
+		`LeaseLeases`:                    "ID:1",
+		`Status`:                         "leader:",
+		`Alarm`:                          "header",
+		`MemberList linearizable:true`:   m.name,
+		`AuthStatus`:                     "authRevision",
+		`UserList`:                       `users:"u"`,
+		`UserGet name:"u"`:               "header",
+		`RoleList`:                       `roles:"r"`,
+		`RoleGet role:"r"`:               "header",
+		`HealthCheck`:                    "SERVING",
+	} {
+		m.expect(line, want)
+	}
+	watch := m.stream(`Watch create_request:{key:"k" start_revision:1}`).expect("created:true").expect(`value:"before"`)
+	watch.send("progress_request:{}")
+	watch.expect("watch_id:-1")
+	m.expectProbes(http.StatusOK, "/health", "/livez", "/readyz", "/version", "/metrics")
+}
+
+func (m *member) prepareEveryRead() {
+	m.t.Helper()
+	m.must(`LeaseGrant ID:1 TTL:600`, `Put key:"k" value:"before" lease:1`, `UserAdd name:"u" password:"p"`, `RoleAdd name:"r"`)
+}
+
+func TestFrozenDiskDelaysOnlyWrites(t *testing.T) {
+	t.Parallel()
+	m := startOne(t)
+	m.prepareEveryRead()
+	watch := m.stream(`Watch create_request:{key:"k"}`).expect("created:true")
+	m.disk.freeze()
+	write, answered := m.stream(`Put key:"k" value:"after"`), make(chan string, 1)
+	go func() { answered <- write.next() }()
+	m.awaitLog("disk stall began")
+	m.expectEveryRead()
+	if len(answered) > 0 {
+		t.Fatalf("the write was answered while the disk was frozen: %s", <-answered)
+	}
+	m.disk.thaw()
+	if answer := <-answered; !matches(answer, "revision:3") {
+		t.Fatal(answer)
+	}
+	watch.expect(`value:"after"`)
+	m.awaitLog("disk stall ended")
+	if log := m.logged.String(); strings.Count(log, "disk stall") != 2 || !strings.Contains(log, "writes-waited=1 ") {
+		t.Fatal("want one line at each end of the stall, the second with the write that waited")
+	}
+}
+
+func TestRenewedLeaseOutlivesAStall(t *testing.T) {
+	t.Parallel()
+	m := startOne(t)
+	m.must(`LeaseGrant ID:1 TTL:3`, `Put key:"renewed" lease:1`, `LeaseGrant ID:2 TTL:3`, `Put key:"left" lease:2`)
+	m.disk.freeze()
+	for began := time.Now(); time.Since(began) < 4*time.Second; time.Sleep(50 * time.Millisecond) {
+		m.expect(`LeaseKeepAlive ID:1`, "TTL:3")
+	}
+	m.disk.thaw()
+	m.stream(`Watch create_request:{key:"a" range_end:"z" start_revision:4}`).expect("created").expect(`DELETE kv:{key:"left"`)
+	m.expect(`Range key:"renewed"`, "count:1")
+}
+
+func TestRenewalThatWaitsForTheDiskHoldsUpNoOther(t *testing.T) {
+	t.Parallel()
+	m := startOne(t)
+	m.must(`LeaseGrant ID:1 TTL:600`, `LeaseGrant ID:2 TTL:30`)
+	_, err := m.replica.Propose(m.ctx, &pb.InternalRaftRequest{LeaseCheckpoint: &pb.LeaseCheckpointRequest{Checkpoints: []*pb.LeaseCheckpoint{{ID: 1, Remaining_TTL: 540}}}})
+	check(t, err)
+	m.disk.freeze()
+	renewals := m.stream("LeaseKeepAlive ID:1")
+	renewals.send("ID:2")
+	check(t, renewals.CloseSend())
+	renewals.expect("ID:2 TTL:30")
+	m.disk.thaw()
+	renewals.expect("ID:1 TTL:600").expect("end")
+}
+
+func TestLeaseSurvivesARestartAndThenExpires(t *testing.T) {
+	t.Parallel()
+	m, began := startOne(t), time.Now()
+	m.must(`LeaseGrant ID:1 TTL:2`, `Put key:"k" lease:1`)
+	m.stop()
+	m.start()
+	m.stream(`Watch create_request:{key:"k" start_revision:3}`).expect("created").expect("DELETE")
+	if lived := time.Since(began); lived < 2*time.Second {
+		t.Fatalf("the lease expired after %v", lived)
+	}
+}
+
+func TestQuotaRaisesAnAlarmThatOutlastsARestart(t *testing.T) {
+	t.Parallel()
+	m := startOne(t, "--quota-backend-bytes=100000")
+	m.load("k", 9, 10000)
+	m.expect(fmt.Sprintf(`Put key:"big" value:"%s"`, strings.Repeat("v", 20000)), noSpace)
+	m.stop()
+	m.start()
+	m.expect("Alarm", "NOSPACE")
+	m.expectProbes(http.StatusServiceUnavailable, "/health")
+	m.expectProbes(http.StatusOK, "/livez", "/readyz", "/health?exclude=NOSPACE")
+	m.expect(countAll, "count:9")
+	m.must(`DeleteRange key:"k" range_end:"l"`, `Compact revision:11 physical:true`)
+	for _, line := range []string{`Put key:"k"`, `LeaseGrant TTL:5`, `Txn failure:{request_put:{key:"k"}}`} {
+		m.expect(line, noSpace)
+	}
+	m.must(fmt.Sprint("Alarm action:DEACTIVATE alarm:NOSPACE memberID:", uint64(m.replica.ID())))
+	check(t, m.put("big", 50000))
+}
+
+func TestPeriodicCompactionKeepsItsPeriod(t *testing.T) {
+	t.Parallel()
+	m := startOne(t, "--auto-compaction-retention=1s")
+	m.must(`Put key:"k" value:"old"`)
+	began := time.Now()
+	m.must(`Put key:"k" value:"new"`)
+	m.await(`Range key:"k" revision:2`, "error compacted")
+	if kept := time.Since(began); kept < 500*time.Millisecond {
+		t.Fatalf("history was kept for %v", kept)
+	}
+	m.expect(`Range key:"k"`, "new")
+}
+
+func TestFullDisk(t *testing.T) {
+	t.Parallel()
+	for name, fill := range map[string]func(*member){
+		"filled by another": func(m *member) { m.disk.fill() },
+		"filled by the member": func(m *member) {
+			_ = m.disk.grow(strangersFile, 24<<20)
+			for i := 0; m.put(fmt.Sprint("x", i), 100<<10) == nil; i++ {
+				time.Sleep(5 * time.Millisecond)
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			m := startOne(t)
+			m.prepareEveryRead()
+			m.load("x", 10, 100<<10)
+			fill(m)
+			m.await(`Put key:"refused"`, noSpace)
+			m.expectEveryRead()
+			m.expect("Status", "is full")
+			m.must(`DeleteRange key:"x" range_end:"y"`, `DeleteRange key:"refused"`)
+			m.must(fmt.Sprint("Compact physical:true revision:", m.replica.KV.View().Rev))
+			m.disk.forget(strangersFile)
+			m.await(`Put key:"accepted"`, "header")
+			m.awaitLog("disk has room again")
+			m.stop()
+			m.start()
+			m.expect(countAll, "count:2")
+		})
+	}
+}
+
+func TestFullMemoryRefusesGrowthOnly(t *testing.T) {
+	t.Parallel()
+	m := newCluster(t, 1, "--quota-backend-bytes=-1")[0]
+	m.memory = 64 << 10
+	m.start()
+	m.await(`Put key:"k"`, noSpace)
+	m.must(`DeleteRange key:"k"`, `Range key:"k"`)
+}
+
+func TestClientThatStopsReadingHoldsOnlyItsShare(t *testing.T) {
+	t.Parallel()
+	m := startOne(t)
+	const list = `Range key:"k" range_end:"l"`
+	ops := strings.Repeat(`success:{request_range:{key:"k" range_end:"l"}} `, 128)
+	for i := range 5 {
+		var puts strings.Builder
+		for j := range 100 {
+			fmt.Fprintf(&puts, `success:{request_put:{key:"k%d.%d" value:"%0150d"}} `, i, j, 0)
+		}
+		m.must("Txn " + puts.String())
+	}
+	ctx, leave := context.WithCancel(m.ctx)
+	defer leave()
+	greedy := m.with(ctx)
+	greedy.conn = m.dial(grpc.WithStaticStreamWindowSize(64 << 10))
+	watch := greedy.stream(`Watch create_request:{key:"w" range_end:"x"}`)
+	// Each answer is 11 MB, of which the client takes only a window's worth.
+	for held := 0; ; held++ {
+		s := greedy.stream("Txn " + ops)
+		if header, _ := s.Header(); header == nil {
+			s.expect("error too many requests")
+			break
+		} else if held > 20 {
+			t.Fatal("the client was never refused")
+		}
+	}
+	m.load("w", 20, 20<<10)
+	m.expect(list, "count:500")
+	for seen := 0; seen < 20; {
+		answer := watch.next()
+		if seen += strings.Count(answer, "events:"); !matches(answer, "header") {
+			t.Fatal(answer)
+		}
+	}
+	leave()
+	greedy.with(m.ctx).await(list, "count:500")
+}
