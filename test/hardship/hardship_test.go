@@ -1,0 +1,296 @@
+//go:build linux
+
+// Package hardship puts one real process under greedy clients, a full disk, too little memory,
+// an unread log and damaged files.
+package hardship
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/encoding"
+	"google.golang.org/grpc/mem"
+
+	"github.com/plinthdb/plinth/test/harness"
+)
+
+var everything = &pb.RangeRequest{Key: []byte("k"), RangeEnd: []byte("l")}
+
+func key(i int) []byte { return fmt.Appendf(nil, "k%07d", i) }
+
+func value(i, size int) []byte {
+	v := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{byte(i), byte(i >> 8), byte(i >> 16)}).Read(v)
+	return v
+}
+
+// through returns a member whose process is the server, started by a shell after the given commands.
+func through(t *testing.T, launcher, commands string, flags ...string) *harness.Member {
+	script := filepath.Join(t.TempDir(), "start")
+	text := fmt.Sprintf("#!/bin/sh\nexec %s sh -ec '%s\nexec \"$0\" \"$@\"' %q \"$@\"\n", launcher, commands, harness.Server(t))
+	harness.Check(t, os.WriteFile(script, []byte(text), 0o700))
+	return harness.New(t, harness.Options{Flags: flags}, script).Members[0]
+}
+
+func start(m *harness.Member) *harness.Member {
+	m.Start()
+	m.AwaitReady()
+	return m
+}
+
+// load puts keys until there are count or one is refused, and returns how many were acknowledged.
+func load(m *harness.Member, count, size int) (loaded int, err error) {
+	for loaded < count {
+		txn := &pb.TxnRequest{}
+		for i := loaded; i < min(count, loaded+128, loaded+max(1, 256<<10/size)); i++ {
+			txn.Success = append(txn.Success, harness.PutOp(&pb.PutRequest{Key: key(i), Value: value(i, size)}))
+		}
+		if _, err := m.Txn(harness.Within(harness.Patience), txn); err != nil {
+			return loaded, err
+		}
+		loaded += len(txn.Success)
+	}
+	return loaded, nil
+}
+
+func mustLoad(t *testing.T, m *harness.Member, count, size int) {
+	t.Helper()
+	_, err := load(m, count, size)
+	harness.Check(t, err)
+}
+
+func requireLoaded(t *testing.T, m *harness.Member, count, size int) {
+	t.Helper()
+	got, err := m.Range(harness.Within(harness.Patience), everything)
+	harness.Check(t, err)
+	if len(got.Kvs) != count {
+		t.Fatalf("got %d keys, want %d", len(got.Kvs), count)
+	}
+	for i, kv := range got.Kvs {
+		if !bytes.Equal(kv.Key, key(i)) || !bytes.Equal(kv.Value, value(i, size)) {
+			t.Fatalf("wrong data was served for %q", key(i))
+		}
+	}
+}
+
+// shrink deletes every key and compacts.
+func shrink(t *testing.T, m *harness.Member) {
+	t.Helper()
+	var deleted *pb.DeleteRangeResponse
+	harness.Eventually(t, "the delete", func() (err error) { // on a busy machine so large a one may time out
+		deleted, err = m.DeleteRange(harness.Within(harness.Patience), &pb.DeleteRangeRequest{Key: everything.Key, RangeEnd: everything.RangeEnd})
+		return err
+	})
+	_, err := m.Compact(harness.Within(harness.Patience), &pb.CompactionRequest{Revision: deleted.Header.Revision, Physical: true})
+	harness.Check(t, err)
+}
+
+func awaitRoom(t *testing.T, m *harness.Member) {
+	t.Helper()
+	harness.Eventually(t, "writes to resume", func() error { _, err := load(m, 1, 1); return err })
+}
+
+func peakMiB(t *testing.T, m *harness.Member) int {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", m.PID()))
+	harness.Check(t, errors.Join(m.Exited(), err))
+	kib, err := strconv.Atoi(string(regexp.MustCompile(`VmHWM:\s*(\d+)`).FindSubmatch(status)[1]))
+	harness.Check(t, err)
+	return kib >> 10
+}
+
+// sizeOnly spares the test the decoding of twenty lists.
+type sizeOnly struct{ encoding.CodecV2 }
+
+func (sizeOnly) Unmarshal(data mem.BufferSlice, size any) error {
+	*size.(*int) = data.Len()
+	return nil
+}
+
+func TestTwentyLists(t *testing.T) {
+	for _, c := range []struct {
+		name       string
+		size       int
+		superseded bool
+	}{{"1 KiB values", 1024, false}, {"100-byte values", 100, false}, {"1 KiB values of an old revision", 1024, true}} {
+		t.Run(c.name, func(t *testing.T) {
+			m := harness.Start(t, harness.Options{}, harness.Server(t)).Members[0]
+			count, request := 100_000_000/(c.size+len(key(0))), &pb.RangeRequest{Key: everything.Key, RangeEnd: everything.RangeEnd}
+			mustLoad(t, m, count, c.size)
+			if c.superseded {
+				status, err := m.Status(harness.Within(harness.Patience), &pb.StatusRequest{})
+				harness.Check(t, err)
+				request.Revision = status.Header.Revision
+				mustLoad(t, m, count, 1)
+			}
+			before := peakMiB(t, m)
+			var lists sync.WaitGroup
+			var whole atomic.Int32
+			for range 20 {
+				conn := m.Dial()
+				lists.Go(func() {
+					var size int
+					err := conn.Invoke(harness.Within(harness.Patience), pb.KV_Range_FullMethodName, request, &size, grpc.ForceCodecV2(sizeOnly{encoding.GetCodecV2("proto")}))
+					if err == nil && size >= 100_000_000 {
+						whole.Add(1)
+					} else if !errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests) {
+						t.Errorf("a list got %d bytes and %v", size, err)
+					}
+				})
+			}
+			lists.Wait()
+			peak := peakMiB(t, m)
+			t.Logf("%d keys: %d MiB before, %d MiB at the peak; %d lists answered, and the rest refused", count, before, peak, whole.Load())
+			if peak > 650 || whole.Load() == 0 {
+				t.Error("want at most 650 MiB, and at least one answer")
+			}
+		})
+	}
+}
+
+func TestUnreadLog(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "pipe")
+	harness.Check(t, syscall.Mkfifo(path, 0o600))
+	pipe, err := os.OpenFile(path, os.O_RDWR, 0)
+	harness.Check(t, err)
+	defer func() { _ = pipe.Close() }()
+	m := start(through(t, "", fmt.Sprintf("exec >%q 2>&1", path), "--warning-apply-duration=1ns", "--warning-unary-request-duration=1ns"))
+	for range 20000 { // two lines each
+		_, err := m.Range(harness.Within(10*time.Second), everything)
+		harness.Check(t, err)
+	}
+	mustLoad(t, m, 1000, 100)
+	m.Stop()
+	if err := m.Exited(); !strings.HasSuffix(err.Error(), "exit status 0") {
+		t.Fatal(err)
+	}
+}
+
+func TestFullTmpfs(t *testing.T) {
+	if out, err := exec.Command("unshare", "-m", "mount", "-t", "tmpfs", "tmpfs", t.TempDir()).CombinedOutput(); err != nil {
+		t.Skipf("this needs the right to mount in a private namespace: %v: %s", err, out)
+	}
+	const size = 10 << 10
+	for _, culprit := range []string{"the member", "another"} {
+		t.Run("filled by "+culprit, func(t *testing.T) {
+			mount := t.TempDir()
+			m := through(t, "unshare -m", fmt.Sprintf("mount -t tmpfs -o size=128m tmpfs %q", mount))
+			m.DataDir = filepath.Join(mount, "data")
+			start(m)
+			filler, loaded := fmt.Sprintf("/proc/%d/root%s/filler", m.PID(), mount), 1000
+			var err error
+			if culprit == "another" {
+				mustLoad(t, m, loaded, size)
+				if err := os.WriteFile(filler, make([]byte, 128<<20), 0o600); !errors.Is(err, syscall.ENOSPC) {
+					t.Fatalf("the disk did not fill: %v", err)
+				}
+				harness.Eventually(t, "a refusal", func() error {
+					if _, err = load(m, 1, size); err == nil {
+						return errors.New("a put was accepted")
+					}
+					return nil
+				})
+			} else {
+				loaded, err = load(m, 20000, size)
+			}
+			if !errors.Is(err, rpctypes.ErrGRPCNoSpace) {
+				t.Fatalf("after %d keys: %v", loaded, err)
+			}
+			t.Logf("refused with %d MiB stored on a disk of 128 MiB", loaded*size>>20)
+			requireLoaded(t, m, loaded, size)
+			shrink(t, m)
+			harness.Check(t, os.RemoveAll(filler))
+			awaitRoom(t, m)
+		})
+	}
+}
+
+// GOMEMLIMIT kills nobody, so the test holds the process's peak against it as a cgroup would.
+func TestMemoryLimit(t *testing.T) {
+	const limitMiB = 256
+	for _, c := range []struct {
+		size      int
+		quota     string
+		allowance int // MiB: the runtime's limit leaves out the binary
+	}{{10 << 10, "0", 0}, {10, "0", 0}, {10 << 10, "-1", 48}} {
+		t.Run(fmt.Sprintf("values of %d bytes and quota %s", c.size, c.quota), func(t *testing.T) {
+			m := start(through(t, "", fmt.Sprintf("export GOMEMLIMIT=%dMiB", limitMiB), "--quota-backend-bytes="+c.quota))
+			loaded, err := load(m, 4*limitMiB<<20/(c.size+200), c.size)
+			peak := peakMiB(t, m)
+			t.Logf("refused after %d keys, at a peak of %d MiB", loaded, peak)
+			if !errors.Is(err, rpctypes.ErrGRPCNoSpace) || peak > limitMiB+c.allowance {
+				t.Fatalf("got %v; want a refusal within the limit", err)
+			}
+			requireLoaded(t, m, loaded, c.size)
+			shrink(t, m)
+			_, err = m.Alarm(harness.Within(harness.Patience), &pb.AlarmRequest{Action: pb.AlarmRequest_DEACTIVATE, Alarm: pb.AlarmType_NOSPACE, MemberID: m.ID()})
+			harness.Check(t, err)
+			awaitRoom(t, m)
+			t.Logf("the peak was %d MiB after listing, deleting and compacting them all", peakMiB(t, m))
+		})
+	}
+}
+
+func TestFlippedBitsAreNeverServed(t *testing.T) {
+	const count, size, flipsPerFile = 300, 1000, 12
+	log := filepath.Join(t.TempDir(), "log")
+	m := start(through(t, "", fmt.Sprintf("exec >%q 2>&1", log), "--heartbeat-interval=10", "--election-timeout=100"))
+	mustLoad(t, m, count, size)
+	m.Stop()
+	original, rng := m.DataDir, rand.New(rand.NewPCG(1, 1))
+	m.DataDir = filepath.Join(t.TempDir(), "damaged")
+	harness.Check(t, os.RemoveAll(filepath.Join(original, "plinth", "reserve")))
+	harness.Check(t, fs.WalkDir(os.DirFS(original), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		data, err := os.ReadFile(filepath.Join(original, name))
+		used, refused := len(bytes.TrimRight(data, "\x00")), 0
+		if err != nil || used == 0 {
+			return err
+		}
+		for flip := range flipsPerFile {
+			damaged, offset := bytes.Clone(data), []int{rng.IntN(used), rng.IntN(used), rng.IntN(min(used, 64)), used - 1 - rng.IntN(min(used, 64))}[flip%4]
+			damaged[offset] ^= 1 << rng.IntN(8)
+			harness.Check(t, errors.Join(os.RemoveAll(m.DataDir), os.CopyFS(m.DataDir, os.DirFS(original)), os.WriteFile(filepath.Join(m.DataDir, name), damaged, 0o600)))
+			m.Start()
+			var served bool
+			harness.Eventually(t, "the member to serve or stop", func() error {
+				_, err := m.Range(harness.Within(time.Second), &pb.RangeRequest{Key: key(0)})
+				if served = err == nil; m.Exited() != nil {
+					return nil
+				}
+				return err
+			})
+			if served {
+				requireLoaded(t, m, count, size)
+				m.Kill()
+				continue
+			}
+			refused++
+			text, err := os.ReadFile(log)
+			harness.Check(t, err)
+			if last := text[bytes.LastIndexByte(bytes.TrimSpace(text), '\n')+1:]; !bytes.Contains(last, []byte("restore a snapshot")) {
+				t.Errorf("%s, byte %d of %d: the message does not say how to recover: %s", name, offset, used, last)
+			}
+		}
+		t.Logf("%s: %d flips refused, %d harmless", name, refused, flipsPerFile-refused)
+		return nil
+	}))
+}
