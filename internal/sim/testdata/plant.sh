@@ -13,7 +13,7 @@ status=0
 for bug; do
 	bug=$(basename "$bug" .patch)
 	patch -s -p1 <"$here/$bug.patch"
-	go test -trimpath -c -o sim.test ./internal/sim
+	go test -c -o sim.test ./internal/sim
 	if caught=$(./sim.test -test.run TestSeeds -first "${FIRST:-1}" -seeds "${SEEDS:-10000}" | grep -o 'seed [0-9]* fails.*'); then
 		echo "$bug: $caught"
 	else
