@@ -40,7 +40,7 @@ type journal struct {
 	since   uint64    // when the last record was begun
 	written HardState // in the last record
 	cut     uint64    // in the last record
-	sealed  bool      // the last record holds no entry
+	sealed  bool      // losing the last record would lose nothing that was promised
 
 	offered    uint64 // the generation of the snapshot that is being stepped
 	installing int    // snapshots in the queue; the applier gets nothing until they are durable
@@ -91,8 +91,8 @@ func (d *Driver) startWrite() {
 		}
 		record.HardState, bytes = j.HardState, bytes+j.bytes
 	}
+	q.sealed = len(record.Entries) == 0 && record.Generation == 0 && record.Term == q.written.Term && record.Vote == q.written.Vote
 	q.busy, q.since, q.written, q.cut = true, d.ticks, record.HardState, record.Cut
-	q.sealed = len(record.Entries) == 0 && record.Generation == 0
 	d.host.Write(record)
 }
 

@@ -30,7 +30,9 @@ type guard struct {
 	memory memory.Limit
 	log    *slog.Logger
 
-	reserves   atomic.Pointer[[]*disk.Reserve] // one for each directory; nil until the member runs
+	reserves   atomic.Pointer[[]*disk.Reserve] // one for each directory; nil until there is a member
+	running    atomic.Bool
+	retries    atomic.Int32 // of calls that met a full disk while the member was not running
 	memoryFull atomic.Bool
 	diskFull   atomic.Bool
 
@@ -68,8 +70,10 @@ func segmentBytes(dir *datadir.Dir) int {
 	return int(max(usage.TotalBytes/32, 64<<10))
 }
 
-// noSpace makes a call that has met a full disk wait for room, but only while the member runs.
+// noSpace makes a call that has met a full disk wait for room. While the member starts or stops,
+// it waits only to see whether the reserve is enough.
 func (g *guard) noSpace(string) (wait bool) {
+	const retriesMax = 5
 	reserves := g.reserves.Load()
 	if reserves == nil {
 		return false
@@ -78,7 +82,7 @@ func (g *guard) noSpace(string) (wait bool) {
 		r.Release()
 	}
 	g.note(&g.diskFull, true, "disk")
-	return true
+	return g.running.Load() || g.retries.Add(1) <= retriesMax
 }
 
 func (g *guard) outOfRoom() bool { return g.diskFull.Load() || g.memoryFull.Load() }
@@ -107,7 +111,8 @@ func each(ctx context.Context, interval time.Duration, do func()) {
 // watchRoom may itself be held by a stalled disk, so it has a goroutine of its own.
 func (g *guard) watchRoom(ctx context.Context) {
 	reserves := *g.reserves.Load()
-	defer g.reserves.Store(nil)
+	g.running.Store(true)
+	defer g.running.Store(false)
 	each(ctx, 2*lookEvery, func() {
 		for _, r := range reserves {
 			r.Check()

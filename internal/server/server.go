@@ -82,6 +82,7 @@ func Start(ctx context.Context, cfg *config.Config, options Options) (_ *Server,
 	if err != nil {
 		return nil, err
 	}
+	s.guard.protect(dir)
 	if err := s.openReplica(dir, tokens); err != nil {
 		return nil, err
 	}
@@ -91,7 +92,6 @@ func Start(ctx context.Context, cfg *config.Config, options Options) (_ *Server,
 	if err := s.openPorts(); err != nil {
 		return nil, err
 	}
-	s.guard.protect(dir)
 	s.run()
 	return s, nil
 }
