@@ -26,12 +26,12 @@ type DB struct {
 }
 
 // OpenDB opens a database, and verifies the SHA-256 at its end if it has one.
-func OpenDB(path string) (*DB, error) { return openDB(path, true) }
+func OpenDB(path string) (*DB, error) { return loadDB(path, true) }
 
 // OpenDBUnverified is OpenDB for an operator who has chosen to ignore the SHA-256.
-func OpenDBUnverified(path string) (*DB, error) { return openDB(path, false) }
+func OpenDBUnverified(path string) (*DB, error) { return loadDB(path, false) }
 
-func openDB(path string, verify bool) (*DB, error) {
+func loadDB(path string, verify bool) (*DB, error) {
 	file, err := openShared(path)
 	if err != nil {
 		return nil, err
