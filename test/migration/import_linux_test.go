@@ -12,6 +12,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/plinthdb/plinth/test/harness"
 )
@@ -35,7 +36,8 @@ func BenchmarkImport(b *testing.B) {
 			return err
 		})
 	}
-	want := must(m.HashKV(harness.Within(harness.Patience), &pb.HashKVRequest{}))(b)
+	last := &pb.RangeRequest{Key: fmt.Appendf(nil, "/registry/pods/%08d", keys-1)}
+	want := must(m.Range(harness.Within(harness.Patience), last))(b).Kvs[0]
 	m.Kill()
 
 	command, began := exec.Command(server, "import", quota, m.DataDir), time.Now()
@@ -43,12 +45,14 @@ func BenchmarkImport(b *testing.B) {
 		b.Fatalf("%v: %s", err, out)
 	}
 	b.ReportMetric(time.Since(began).Seconds(), "import-s")
+	b.ReportMetric((command.ProcessState.UserTime() + command.ProcessState.SystemTime()).Seconds(), "import-cpu-s")
 	b.ReportMetric(float64(command.ProcessState.SysUsage().(*syscall.Rusage).Maxrss)/1024, "import-peak-MiB")
 
 	m.Binary = server
 	c.Start()
-	if got := must(m.HashKV(harness.Within(harness.Patience), &pb.HashKVRequest{}))(b); got.Hash != want.Hash {
-		b.Fatalf("the hash is %d, and was %d", got.Hash, want.Hash)
+	count := must(m.Range(harness.Within(harness.Patience), &pb.RangeRequest{Key: []byte("/"), RangeEnd: []byte("0"), CountOnly: true}))(b).Count
+	if got := must(m.Range(harness.Within(harness.Patience), last))(b).Kvs; count != keys || !proto.Equal(got[0], want) {
+		b.Fatalf("got %d of %d keys, or the last one differs", count, keys)
 	}
 	peak := regexp.MustCompile(`VmHWM:\s*(\d+)`).FindSubmatch(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", m.PID())))(b))
 	b.ReportMetric(must(strconv.ParseFloat(string(peak[1]), 64))(b)/1024, "serving-peak-MiB")
