@@ -68,6 +68,12 @@ func (m *Member) Remove(ctx context.Context, id wire.ID) ([]wire.Member, error) 
 			return nil, rpctypes.ErrGRPCUnhealthy
 		}
 	}
+	if id == m.replica.ID() && m.replica.Leading() != 0 {
+		// That spares the others an election. If it fails, the removal works all the same.
+		handover, cancel := context.WithTimeout(ctx, m.config.ElectionTimeout)
+		defer cancel()
+		_ = m.replica.HandOver(handover, 0)
+	}
 	return m.change(ctx, raftpb.ConfChangeRemoveNode, wire.MemberChange{Member: wire.Member{ID: id}})
 }
 

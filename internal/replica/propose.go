@@ -232,6 +232,8 @@ func (w *waiters) expire(s *consensus.Status, config *Config) {
 			w.finishLocked(id, machine.Outcome{Err: rpctypes.ErrGRPCTimeout})
 		case s.NoLeader:
 			w.finishLocked(id, machine.Outcome{Err: rpctypes.ErrGRPCTimeoutDueToConnectionLost})
+		case s.Behind: // it may yet commit, but this member would not hear of it in time
+			w.finishLocked(id, machine.Outcome{Err: rpctypes.ErrGRPCTimeout})
 		case w.termBegan.Sub(entry.since) > config.Heartbeat && now.Sub(w.termBegan) > config.ElectionTimeout:
 			w.finishLocked(id, machine.Outcome{Err: rpctypes.ErrGRPCTimeoutDueToLeaderFail})
 		}
