@@ -34,7 +34,7 @@ type poller struct {
 }
 
 func connect(ctx context.Context, client *clientv3.Client, options Options) (*poller, error) {
-	endpoints := client.Endpoints()
+	endpoints, names := client.Endpoints(), map[string]string{}
 	if options.Cluster {
 		ctx, cancel := context.WithTimeout(ctx, options.Timeout)
 		defer cancel()
@@ -44,7 +44,9 @@ func connect(ctx context.Context, client *clientv3.Client, options Options) (*po
 		}
 		endpoints = nil
 		for _, m := range list.Members {
-			endpoints = append(endpoints, m.ClientURLs[:min(1, len(m.ClientURLs))]...) // none until it has started
+			if len(m.ClientURLs) > 0 { // it has none until it has started
+				endpoints, names[m.ClientURLs[0]] = append(endpoints, m.ClientURLs[0]), m.Name
+			}
 		}
 	}
 	p := &poller{timeout: options.Timeout}
@@ -54,7 +56,7 @@ func connect(ctx context.Context, client *clientv3.Client, options Options) (*po
 			p.close()
 			return nil, fmt.Errorf("%s: %w", endpoint, err)
 		}
-		p.conns, p.samples = append(p.conns, conn), append(p.samples, sample{endpoint: endpoint})
+		p.conns, p.samples = append(p.conns, conn), append(p.samples, sample{endpoint: endpoint, name: names[endpoint]})
 	}
 	return p, nil
 }
