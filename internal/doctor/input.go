@@ -75,7 +75,7 @@ func eachLine(r io.Reader, use func(line []byte)) error {
 	raw := bufio.NewReaderSize(r, 64<<10)
 	r = raw
 	magic, err := raw.Peek(2)
-	if err != nil && err != io.EOF {
+	if err != nil && !errors.Is(err, io.EOF) {
 		return err
 	}
 	if string(magic) == "\x1f\x8b" {
