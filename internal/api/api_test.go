@@ -197,22 +197,28 @@ func TestResponseBudgetKeepsRoomForOtherConnections(t *testing.T) {
 	for i := range small {
 		small[i] = make([]byte, 100)
 	}
-	charge := func(ctx context.Context, tookEffect bool) error {
-		m := encode(&mvcc.RangeResult{KVs: small}, header{})
-		taken = append(taken, m)
-		return budget.charge(ctx, m, tookEffect)
+	charge := func(ctx context.Context, cost int64) error {
+		_, err := budget.within(ctx, cost, func() (*message, error) {
+			taken = append(taken, encode(&mvcc.RangeResult{KVs: small}, header{}))
+			return taken[len(taken)-1], nil
+		})
+		return err
 	}
+	const page, huge = 1000 * bytesPerKey, 1 << 30
 	connect := func() context.Context { return peer.NewContext(t.Context(), &peer.Peer{Addr: &net.TCPAddr{}}) }
 	greedy := connect()
-	for charge(greedy, false) == nil {
+	for charge(greedy, page) == nil {
 		if budget.held > budget.limit/4 {
 			t.Fatalf("one connection holds %d of %d", budget.held, budget.limit)
 		}
 	}
-	if err := errors.Join(charge(connect(), false), charge(greedy, true)); err != nil {
-		t.Fatalf("another connection, or a write that has taken effect, was refused: %v", err)
+	if err := errors.Join(charge(connect(), page), charge(greedy, smallBytes), charge(connect(), huge)); err != nil {
+		t.Fatalf("another connection, a small response or a lone huge one was refused: %v", err)
 	}
-	for charge(connect(), false) == nil {
+	if made := len(taken); charge(connect(), huge) == nil || len(taken) != made {
+		t.Fatal("a second huge response was made")
+	}
+	for charge(connect(), page) == nil {
 		if budget.held > budget.limit {
 			t.Fatalf("all connections hold %d of %d", budget.held, budget.limit)
 		}

@@ -6,14 +6,16 @@ import (
 	"runtime"
 	"sync"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/peer"
 )
 
-// A responseBudget bounds the memory of large responses, from when they are made until their
-// clients have taken them. One connection may hold a quarter of it, or one response of any size
-// at the price of half, so a client that stops reading cannot shut out the others.
+// A responseBudget bounds the memory of large responses, from before they are made until their
+// clients have taken them. One connection may hold a quarter of it, or a single response of any
+// size. One that is over half counts as just over half, so there is one such at a time, and a
+// client that stops reading cannot shut out the smaller ones of others.
 type responseBudget struct {
 	limit int64
 
@@ -26,31 +28,73 @@ func newResponseBudget(limit int64) *responseBudget {
 	return &responseBudget{limit: limit, byConnection: map[net.Addr]int64{}}
 }
 
-// charge counts m against the budget, or refuses it. The answer to a write that has taken effect is never refused.
-func (b *responseBudget) charge(ctx context.Context, m *message, tookEffect bool) error {
-	if m.size <= smallBytes {
-		return nil
+// within makes a response that will cost about so much memory, or refuses to.
+func (b *responseBudget) within(ctx context.Context, cost int64, respond func() (*message, error)) (*message, error) {
+	if cost <= smallBytes {
+		return respond()
 	}
+	release, err := b.claim(ctx, min(cost, b.limit/2+1))
+	if err != nil {
+		return nil, err
+	}
+	m, err := respond()
+	if err != nil || m.size <= smallBytes {
+		release()
+	} else {
+		m.whenSent(release)
+	}
+	return m, err
+}
+
+func (b *responseBudget) claim(ctx context.Context, cost int64) (release func(), err error) {
 	var connection net.Addr
 	if p, ok := peer.FromContext(ctx); ok {
 		connection = p.Addr
 	}
-	cost := min(int64(m.held), b.limit/2)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if own := b.byConnection[connection]; !tookEffect && (b.held+cost > b.limit || own > 0 && own+cost > b.limit/4) {
-		return rpctypes.ErrGRPCRequestTooManyRequests
+	if own := b.byConnection[connection]; b.held+cost > b.limit || own > 0 && own+cost > b.limit/4 {
+		return nil, rpctypes.ErrGRPCRequestTooManyRequests
 	}
 	b.held, b.byConnection[connection] = b.held+cost, b.byConnection[connection]+cost
-	m.whenSent(sync.OnceFunc(func() {
+	return sync.OnceFunc(func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		b.held -= cost
 		if b.byConnection[connection] -= cost; b.byConnection[connection] == 0 {
 			delete(b.byConnection, connection)
 		}
-	}))
-	return nil
+	}), nil
+}
+
+// rangeCost returns about how much memory the answer to r holds beside the store's.
+func (s *Server) rangeCost(r *pb.RangeRequest) int64 {
+	keys, fetchedBytes := s.replica.KV.Size(r)
+	perKey := int64(bytesPerKey)
+	if r.KeysOnly || r.SortTarget != pb.RangeRequest_KEY || r.SortOrder == pb.RangeRequest_DESCEND {
+		perKey *= 2 // it is encoded anew, or parsed to be sorted
+	}
+	return keys*perKey + fetchedBytes
+}
+
+// txnCost is rangeCost for a transaction, whichever branches it takes. It also returns the cost of the dearest range.
+func (s *Server) txnCost(r *pb.TxnRequest) (total, dearest int64) {
+	for _, branch := range [...][]*pb.RequestOp{r.Success, r.Failure} {
+		var sum int64
+		for _, op := range branch {
+			var cost, most int64
+			switch op := op.Request.(type) {
+			case *pb.RequestOp_RequestRange:
+				cost = s.rangeCost(op.RequestRange)
+				most = cost
+			case *pb.RequestOp_RequestTxn:
+				cost, most = s.txnCost(op.RequestTxn)
+			}
+			sum, dearest = sum+cost, max(dearest, most)
+		}
+		total = max(total, sum)
+	}
+	return total, dearest
 }
 
 // whenSent calls done, perhaps twice, once gRPC has no more use for the message. The only sign

@@ -36,23 +36,23 @@ func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
 const (
 	// A message of up to smallBytes is one buffer. A larger one refers to the store's own copy of
 	// each key-value of at least referBytes, and so costs little memory however long a client takes over it.
-	smallBytes, referBytes = 16 << 10, 192
-	pieceOverhead          = 48
+	smallBytes, referBytes = 16 << 10, 96
+	// bytesPerKey is the most that a key then costs: its place in the result, and either a copy or two pieces.
+	bytesPerKey = 24 + referBytes
 )
 
 // A message is an encoded response.
 type message struct {
 	pieces mem.BufferSlice
 	size   int
-	held   int // the memory that it holds beside the store's
 	keys   int
 
 	tail []byte // not yet in pieces
 }
 
 func newMessage(size, keys int) *message {
-	m := &message{size: size, keys: keys, held: min(size, smallBytes)}
-	if m.tail = make([]byte, 0, m.held); size > smallBytes {
+	m := &message{size: size, keys: keys, tail: make([]byte, 0, min(size, smallBytes))}
+	if size > smallBytes {
 		m.pieces = make(mem.BufferSlice, 0, 2*min(keys, size/referBytes)+1)
 	}
 	return m
@@ -77,14 +77,14 @@ func (m *message) keyValue(field protowire.Number, data []byte) {
 	large := m.size > smallBytes
 	if large && cap(m.tail)-len(m.tail) < 2*referBytes {
 		m.endPiece()
-		m.tail, m.held = make([]byte, 0, smallBytes), m.held+smallBytes
+		m.tail = make([]byte, 0, smallBytes)
 	}
 	if m.open(field, len(data)); !large || len(data) < referBytes {
 		m.tail = append(m.tail, data...)
 		return
 	}
 	m.endPiece()
-	m.pieces, m.held = append(m.pieces, mem.SliceBuffer(data)), m.held+2*pieceOverhead
+	m.pieces = append(m.pieces, mem.SliceBuffer(data))
 }
 
 // A header is a ResponseHeader. An operation within a transaction has only its revision.

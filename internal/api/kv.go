@@ -57,16 +57,14 @@ func (s kvServer) rangeKeys(ctx context.Context, r *pb.RangeRequest) (*message, 
 	if err := s.mayRange(ctx, r); err != nil {
 		return nil, err
 	}
-	return s.readWithinBudget(ctx, func() (mvcc.Result, error) { return s.replica.KV.Range(r) })
+	return s.responses.within(ctx, s.rangeCost(r), func() (*message, error) { return s.encoded(s.replica.KV.Range(r)) })
 }
 
-func (s kvServer) readWithinBudget(ctx context.Context, read func() (mvcc.Result, error)) (*message, error) {
-	result, err := read()
+func (s kvServer) encoded(result mvcc.Result, err error) (*message, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := s.encodeResult(result)
-	return m, s.responses.charge(ctx, m, false)
+	return s.encodeResult(result), nil
 }
 
 // rangeStream needs no budget: it holds one chunk at a time, until the client has taken it.
@@ -94,12 +92,14 @@ func (s kvServer) rangeStream(stream grpc.ServerStream) error {
 
 // sendSorted answers in one message, within the budget, since a sort needs all of the keys at once.
 func (s kvServer) sendSorted(stream grpc.ServerStream, r *pb.RangeRequest) error {
-	result, err := s.replica.KV.Range(r)
+	m, err := s.responses.within(stream.Context(), s.rangeCost(r), func() (*message, error) {
+		result, err := s.replica.KV.Range(r)
+		if err != nil {
+			return nil, err
+		}
+		return s.encodeChunk(result), nil
+	})
 	if err != nil {
-		return err
-	}
-	m := s.encodeChunk(result)
-	if err := s.responses.charge(stream.Context(), m, false); err != nil {
 		return err
 	}
 	return stream.SendMsg(m)
@@ -125,6 +125,14 @@ func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest) (*message, error) {
 		return nil, err
 	}
 	s.metrics.txns.Inc()
+	cost, dearest := s.txnCost(r)
+	if cost-dearest > s.responses.limit {
+		return nil, status.Error(codes.InvalidArgument, "etcdserver: the txn's ranges hold too many keys together; give them limits, or read them one by one")
+	}
+	return s.responses.within(ctx, cost, func() (*message, error) { return s.runTxn(ctx, r, shape) })
+}
+
+func (s kvServer) runTxn(ctx context.Context, r *pb.TxnRequest, shape txnShape) (*message, error) {
 	if shape.writes > 0 {
 		return s.writeKeys(ctx, &pb.InternalRaftRequest{Txn: r})
 	}
@@ -136,7 +144,7 @@ func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest) (*message, error) {
 		return nil, err
 	}
 	s.Reads.Add(int64(shape.ranges))
-	return s.readWithinBudget(ctx, func() (mvcc.Result, error) { return s.replica.KV.ReadTxn(r) })
+	return s.encoded(s.replica.KV.ReadTxn(r))
 }
 
 func (s kvServer) writeKeys(ctx context.Context, request *pb.InternalRaftRequest) (*message, error) {
@@ -149,8 +157,7 @@ func (s kvServer) writeKeys(ctx context.Context, request *pb.InternalRaftRequest
 			return nil, status.Errorf(codes.Internal, "etcdserver: the txn was applied at revision %d, but the old revision that it reads is gone: %v", txn.Rev, err)
 		}
 	}
-	m := s.encodeResult(out.KV)
-	return m, s.responses.charge(ctx, m, true)
+	return s.encodeResult(out.KV), nil
 }
 
 func (s kvServer) compact(ctx context.Context, r *pb.CompactionRequest) (*pb.CompactionResponse, error) {

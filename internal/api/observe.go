@@ -61,8 +61,12 @@ func (s *Server) logSlow(ctx context.Context, method string, began time.Time, to
 		if p, ok := peer.FromContext(ctx); ok {
 			remote = p.Addr.String()
 		}
+		requestSize := -1 // as etcd has it where a size would give away a password's length
+		if content != "" {
+			requestSize = proto.Size(request.(proto.Message))
+		}
 		s.config.Logger.Warn("request stats", "start time", began, "time spent", took, "remote", remote, "response type", method,
-			"request size", proto.Size(request.(proto.Message)), "response count", keys, "response size", size, "request content", content)
+			"request size", requestSize, "response count", keys, "response size", size, "request content", content)
 	}
 }
 

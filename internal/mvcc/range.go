@@ -79,6 +79,33 @@ func within(rev wire.Revision, lowest, highest int64) bool {
 	return int64(rev) >= lowest && (highest == 0 || int64(rev) <= highest)
 }
 
+const manyKeys = 1024
+
+// Size says how many keys r would now collect at most, and how many of their bytes it would fetch
+// from the archive. It allocates nothing, so that a caller can make room first, or refuse.
+func (s *Store) Size(r *pb.RangeRequest) (keys, fetchedBytes int64) {
+	view := s.View()
+	rd := s.reader(view)
+	rev, err := rd.revisionOf(r)
+	if err != nil || r.CountOnly || len(r.RangeEnd) == 0 {
+		return 0, 0
+	}
+	span := wire.SpanOf(r.Key, r.RangeEnd)
+	if keys = rd.count(span, rev); r.Limit > 0 && inKeyOrder(r) {
+		keys = min(keys, r.Limit)
+	}
+	if left := keys; rev+1 < view.recentFrom && (!r.KeysOnly || r.SortTarget == pb.RangeRequest_VALUE) {
+		rd.tree.Ascend(span, rev, func(_ *index.Cell, v *index.Version) bool {
+			if v.Data() == nil {
+				fetchedBytes += int64(v.Size())
+			}
+			left--
+			return left > 0
+		})
+	}
+	return keys, fetchedBytes
+}
+
 // collect finds the versions that r names at rev. Where no sort is needed it stops at the limit,
 // or once it holds bytesMax.
 func (rd *reader) collect(r *pb.RangeRequest, rev wire.Revision, bytesMax int) *RangeResult {
@@ -100,6 +127,9 @@ func (rd *reader) collect(r *pb.RangeRequest, rev wire.Revision, bytesMax int) *
 		if len(result.KVs) == limit || bytesMax <= 0 {
 			result.More, result.next = true, c.Key
 			return false
+		}
+		if len(result.KVs) == manyKeys && bytesMax > math.MaxInt/2 { // growing it step by step would cost several times its size
+			result.KVs = slices.Grow(result.KVs, min(limit, int(rd.count(wire.SpanOf(r.Key, r.RangeEnd), rev)))-manyKeys)
 		}
 		data := v.Data()
 		if stubs {
@@ -157,6 +187,8 @@ func (m *countMemo) put(span wire.Span, rev wire.Revision, count int64) {
 // finish does the part of a range that may be slow, and so is kept out of the applier:
 // it fetches evicted values, and sorts.
 func (r *RangeResult) finish(v *View) (err error) {
+	// In the archive's order, so that each of its blocks is read once.
+	slices.SortFunc(r.evicted, func(a, b evicted) int { return a.row.Compare(b.row) })
 	for _, e := range r.evicted {
 		if r.KVs[e.position], err = v.fetch(e.row); err != nil {
 			return err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"strings"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -196,7 +197,6 @@ type raftLogger struct{ log *slog.Logger }
 func (l raftLogger) Debug(...any)                     {}
 func (l raftLogger) Debugf(string, ...any)            {}
 func (l raftLogger) Info(v ...any)                    { l.log.Info(fmt.Sprint(v...), "logger", "raft") }
-func (l raftLogger) Infof(format string, v ...any)    { l.Info(fmt.Sprintf(format, v...)) }
 func (l raftLogger) Warning(v ...any)                 { l.log.Warn(fmt.Sprint(v...), "logger", "raft") }
 func (l raftLogger) Warningf(format string, v ...any) { l.Warning(fmt.Sprintf(format, v...)) }
 func (l raftLogger) Error(v ...any)                   { l.log.Error(fmt.Sprint(v...), "logger", "raft") }
@@ -205,3 +205,10 @@ func (l raftLogger) Fatal(v ...any)                   { l.Panic(v...) }
 func (l raftLogger) Fatalf(format string, v ...any)   { l.Panicf(format, v...) }
 func (l raftLogger) Panic(v ...any)                   { panic(fmt.Sprint(v...)) }
 func (l raftLogger) Panicf(format string, v ...any)   { panic(fmt.Sprintf(format, v...)) }
+
+// Infof drops the library's notes on acknowledgements that a later one has overtaken, which group commit makes routine.
+func (l raftLogger) Infof(format string, v ...any) {
+	if !strings.Contains(format, "unstable log; ignoring") {
+		l.Info(fmt.Sprintf(format, v...))
+	}
+}
