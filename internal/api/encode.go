@@ -47,21 +47,29 @@ type message struct {
 	size   int
 	keys   int
 
-	tail []byte // not yet in pieces
+	tail  []byte            // not yet in pieces
+	boxes []mem.SliceBuffer // pieces point here, which spares each an allocation
 }
 
 func newMessage(size, keys int) *message {
 	m := &message{size: size, keys: keys, tail: make([]byte, 0, min(size, smallBytes))}
 	if size > smallBytes {
-		m.pieces = make(mem.BufferSlice, 0, 2*min(keys, size/referBytes)+1)
+		pieces := 2*min(keys, size/referBytes) + size/smallBytes + 2
+		m.pieces, m.boxes = make(mem.BufferSlice, 0, pieces), make([]mem.SliceBuffer, 0, pieces)
 	}
 	return m
 }
 
 func (m *message) endPiece() {
 	if len(m.tail) > 0 {
-		m.pieces, m.tail = append(m.pieces, mem.SliceBuffer(m.tail)), m.tail[len(m.tail):]
+		m.addPiece(m.tail)
+		m.tail = m.tail[len(m.tail):]
 	}
+}
+
+func (m *message) addPiece(data []byte) {
+	m.boxes = append(m.boxes, data)
+	m.pieces = append(m.pieces, &m.boxes[len(m.boxes)-1])
 }
 
 func (m *message) int(field protowire.Number, n int64) { m.tail = wire.AppendInt(m.tail, field, n) }
@@ -84,7 +92,7 @@ func (m *message) keyValue(field protowire.Number, data []byte) {
 		return
 	}
 	m.endPiece()
-	m.pieces = append(m.pieces, mem.SliceBuffer(data))
+	m.addPiece(data)
 }
 
 // A header is a ResponseHeader. An operation within a transaction has only its revision.
