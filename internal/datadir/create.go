@@ -29,6 +29,10 @@ etcd's own directory would, so that etcd fails instead. Do not remove it.
 To go back to etcd, run "plinth snapshot save" and restore that snapshot.
 `
 
+// guardMark precedes the log's ID in the guard file. etcd's runbooks restore a snapshot by moving
+// member into place, which here would bring only the guard, and leave the older state to be served.
+const guardMark = "State: "
+
 // A Seed is what a member starts from.
 type Seed struct {
 	Cluster, Member    wire.ID
@@ -113,6 +117,10 @@ func (d *Dir) discardStaging() (err error) {
 
 // commit puts the ready state in place. Each step may be repeated.
 func (d *Dir) commit() error {
+	id, err := d.readIdentity(d.FS, d.top(readyName))
+	if err != nil {
+		return err
+	}
 	if err := d.setAside(homeName, "plinth.replaced"); err != nil {
 		return err
 	}
@@ -121,7 +129,7 @@ func (d *Dir) commit() error {
 			return err
 		}
 	}
-	if err := disk.WriteFile(d.FS, d.top(guardName), []byte(guardText)); err != nil {
+	if err := disk.WriteFile(d.FS, d.top(guardName), []byte(guardText+guardMark+id.Log.String()+"\n")); err != nil {
 		return err
 	}
 	return disk.Rename(d.FS, d.top(readyName), d.home)

@@ -10,12 +10,14 @@
 package datadir
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"hash/crc32"
 	"io"
 	"io/fs"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -69,6 +71,15 @@ type Dir struct {
 // Lock takes a data directory, and makes it if there is none.
 func Lock(paths Paths) (*Dir, error) {
 	d := &Dir{Paths: paths, home: paths.FS.PathJoin(paths.Data, homeName)}
+	etcdDir := absolute(d.top(guardName))
+	if absolute(d.WAL) == filepath.Join(etcdDir, "wal") { // etcd's default, spelled out
+		d.WAL = ""
+	}
+	for _, dir := range []string{d.WAL, d.Failover} {
+		if dir != "" && strings.HasPrefix(absolute(dir)+string(filepath.Separator), etcdDir+string(filepath.Separator)) {
+			return nil, fmt.Errorf("the log cannot be in %s: Plinth keeps a file at %s, so move that directory elsewhere", dir, d.top(guardName))
+		}
+	}
 	if _, err := d.FS.Stat(d.Data); errors.Is(err, fs.ErrNotExist) {
 		if err := disk.MakeDir(d.FS, d.Data); err != nil {
 			return nil, Explain(err)
@@ -81,6 +92,12 @@ func Lock(paths Paths) (*Dir, error) {
 		return nil, fmt.Errorf("another process is using the data directory %s: stop it, or give this member a directory of its own (%w)", d.Data, err)
 	}
 	return d, nil
+}
+
+// absolute is for comparing paths. It leaves one as it is if there is no working directory.
+func absolute(path string) string {
+	abs, _ := filepath.Abs(path)
+	return cmp.Or(abs, path)
 }
 
 // Explain adds what to do about it to an error that a directory's owner, mode or mount has caused.
@@ -171,6 +188,14 @@ func (d *Dir) Open() (err error) {
 		return disk.Damaged(d.FS.PathJoin(d.home, identityName), "the file is missing")
 	} else if err != nil {
 		return Explain(err)
+	}
+	guard, err := disk.ReadFile(d.FS, d.top(guardName))
+	if err != nil {
+		return Explain(err)
+	}
+	if _, named, marked := strings.Cut(string(guard), guardMark); marked && strings.TrimSpace(named) != d.Log.String() {
+		return fmt.Errorf("%s is from another data directory than %s, or fails its checksum: after a restore, "+
+			"move the whole restored directory into place; to keep this state, empty the file", d.top(guardName), d.home)
 	}
 	if dir := d.LogOptions().Dir; !d.exists(dir) {
 		return fmt.Errorf("the log is not in %s: --wal-dir must be what it was when the member was made, and its disk mounted", dir)

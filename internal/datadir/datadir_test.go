@@ -4,6 +4,7 @@ import (
 	"errors"
 	"log/slog"
 	"os"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -243,5 +244,35 @@ func TestFlippedBitInTheIdentity(t *testing.T) {
 			t.Fatalf("bit %d changed the identity to %+v", bit, d.Identity)
 		}
 		fs.Flip(t, path, bit)
+	}
+}
+
+func TestGuardOfAnotherDirectoryIsRefused(t *testing.T) {
+	fs := vfs.NewMem()
+	var dirs []*Dir
+	for _, name := range []string{"/old", "/restored"} {
+		d, err := Lock(Paths{FS: fs, Data: name})
+		if err == nil {
+			err = d.Create(Seed{Cluster: 1, Member: 2}, slog.New(slog.DiscardHandler))
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		dirs = append(dirs, d)
+	}
+	if err := errors.Join(dirs[0].Open(), fs.Rename("/restored/member", "/old/member")); err != nil {
+		t.Fatal(err)
+	}
+	if err := dirs[0].Open(); err == nil || !strings.Contains(err.Error(), "another data directory") {
+		t.Fatalf("the older state opened beside a restored guard: %v", err)
+	}
+}
+
+func TestLogCannotBeUnderEtcdsDirectory(t *testing.T) {
+	if d, err := Lock(Paths{FS: vfs.NewMem(), Data: "/data", WAL: "/data/member/wal/"}); err != nil || d.WAL != "" {
+		t.Errorf("etcd's default --wal-dir was not taken for none: %v", err)
+	}
+	if _, err := Lock(Paths{FS: vfs.NewMem(), Data: "/data", WAL: "/data/member/other"}); err == nil {
+		t.Error("a log under member was accepted")
 	}
 }
