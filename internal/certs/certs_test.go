@@ -325,3 +325,11 @@ func TestMatchAddressThroughDNS(t *testing.T) {
 		want(t, matchAddress(t.Context(), fakeDNS{}, cert, &net.TCPAddr{IP: net.IP{192, 0, 2, 1}, Port: 1}), message)
 	}
 }
+
+func TestRevokedSerialOfAnotherIssuerSparesACA(t *testing.T) {
+	root := issue(nil, "root")
+	leaf, serial := issue(root, "leaf").cert, root.cert.SerialNumber.Text(16)
+	state := tls.ConnectionState{PeerCertificates: []*x509.Certificate{leaf}, VerifiedChains: [][]*x509.Certificate{{leaf, root.cert}}}
+	want(t, (&material{revoked: map[string][]string{serial: {"CN=another"}}}).admit(Settings{}, state), "")
+	want(t, (&material{revoked: map[string][]string{serial: {root.cert.Issuer.String()}}}).admit(Settings{}, state), "revoked")
+}

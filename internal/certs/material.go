@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/tls"
 	"crypto/x509"
+	"crypto/x509/pkix"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -55,8 +56,8 @@ type material struct {
 	serving  *tls.Certificate
 	dialling *tls.Certificate
 	pool     *x509.CertPool
-	lastCA   *x509.Certificate // the one in pool that expires last
-	revoked  map[string]bool   // by serial number, in hex
+	lastCA   *x509.Certificate   // the one in pool that expires last
+	revoked  map[string][]string // the issuers of each revoked serial number, in hex
 }
 
 // updated returns m with each part replaced for which found holds a good
@@ -124,14 +125,17 @@ func (m *material) setRevoked(data []byte) error {
 			return err
 		}
 	}
-	revoked := map[string]bool{}
+	revoked := map[string][]string{}
 	for _, der := range lists {
 		list, err := x509.ParseDERCRL(der) //nolint:staticcheck // its successor refuses version 1, which `openssl ca -gencrl` writes and etcd 3.5 takes
 		if err != nil {
 			return err
 		}
+		var issuer pkix.Name
+		issuer.FillFromRDNSequence(&list.TBSCertList.Issuer)
 		for _, entry := range list.TBSCertList.RevokedCertificates {
-			revoked[entry.SerialNumber.Text(16)] = true
+			serial := entry.SerialNumber.Text(16)
+			revoked[serial] = append(revoked[serial], issuer.String())
 		}
 	}
 	m.revoked = revoked

@@ -19,7 +19,9 @@ const lookupTimeout = 5 * time.Second
 // a connection, after crypto/tls has verified its chain.
 func (m *material) admit(s Settings, state tls.ConnectionState) error {
 	for _, cert := range slices.Concat(state.PeerCertificates, slices.Concat(state.VerifiedChains...)) {
-		if serial := cert.SerialNumber.Text(16); m.revoked[serial] {
+		// As in etcd, a leaf goes by its serial number alone. A CA that merely shares a revoked leaf's must not lock everyone out.
+		serial := cert.SerialNumber.Text(16)
+		if issuers := m.revoked[serial]; len(issuers) > 0 && cert.Equal(state.PeerCertificates[0]) || slices.Contains(issuers, cert.Issuer.String()) {
 			return fmt.Errorf("certificate serial %s revoked by %s", serial, s.CRLFile)
 		}
 	}
