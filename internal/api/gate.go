@@ -111,7 +111,7 @@ func (g gate) admit(ctx context.Context, rule rule, serializableRange bool) (con
 	case rule.access == anyone || rule.access == perWatch:
 		return ctx, nil
 	}
-	policy, who, err := g.caller(ctx)
+	policy, who, err := g.read(ctx, rule.access != anAdmin || rule.local)
 	if err != nil || !policy.Enabled() {
 		return ctx, err
 	}

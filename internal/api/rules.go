@@ -19,6 +19,9 @@ type rule struct {
 	early bool
 	// learner calls are served by a learner. So is a serializable range.
 	learner bool
+	// local calls for an admin need no quorum, so they go by the users and roles that this member
+	// has applied. The others first catch up, so that a revocation holds through every member at once.
+	local bool
 }
 
 // rules has a line for every call. A service with a call that is not here cannot be registered.
@@ -46,10 +49,10 @@ var rules = map[string]rule{
 
 	"/etcdserverpb.Maintenance/Status":     {access: aUser, early: true, learner: true},
 	"/etcdserverpb.Maintenance/Alarm":      {access: aUser}, // any action but GET needs an admin
-	"/etcdserverpb.Maintenance/Defragment": {access: anAdmin},
-	"/etcdserverpb.Maintenance/Hash":       {access: anAdmin},
-	"/etcdserverpb.Maintenance/HashKV":     {access: anAdmin},
-	"/etcdserverpb.Maintenance/Snapshot":   {access: anAdmin, learner: true},
+	"/etcdserverpb.Maintenance/Defragment": {access: anAdmin, local: true},
+	"/etcdserverpb.Maintenance/Hash":       {access: anAdmin, local: true},
+	"/etcdserverpb.Maintenance/HashKV":     {access: anAdmin, local: true},
+	"/etcdserverpb.Maintenance/Snapshot":   {access: anAdmin, local: true, learner: true},
 	"/etcdserverpb.Maintenance/MoveLeader": {access: anAdmin},
 	"/etcdserverpb.Maintenance/Downgrade":  {access: anAdmin},
 
@@ -80,7 +83,7 @@ var rules = map[string]rule{
 	"/v3electionpb.Election/Observe":  {access: aUser},
 	"/v3electionpb.Election/Resign":   {access: aUser},
 
-	"/plinth.Usage/Report": {access: anAdmin, early: true, learner: true},
+	"/plinth.Usage/Report": {access: anAdmin, local: true, early: true, learner: true},
 
 	"/grpc.health.v1.Health/Check": {access: anyone, early: true, learner: true},
 	"/grpc.health.v1.Health/List":  {access: anyone, early: true, learner: true},

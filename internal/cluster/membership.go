@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strconv"
 	"time"
@@ -85,11 +86,17 @@ func (m *Member) Update(ctx context.Context, id wire.ID, peerURLs []string) ([]w
 // Promote makes a learner a voter, and returns the new membership. The caller has been found to be
 // an admin, and the leader checks its token again.
 func (m *Member) Promote(ctx context.Context, id wire.ID, token string) ([]wire.Member, error) {
-	return atLeader(ctx, m,
+	before, _ := m.replica.Cluster().Member(id)
+	members, err := atLeader(ctx, m,
 		func(ctx context.Context) ([]wire.Member, error) { return m.promoteHere(ctx, id) },
 		func(ctx context.Context, url string) ([]wire.Member, error) {
 			return m.config.Client.Promote(ctx, url, id, token)
 		})
+	if before.IsLearner && errors.Is(err, rpctypes.ErrGRPCMemberNotLearner) { // an attempt whose answer was lost has worked
+		err = m.replica.Barrier(ctx)
+		members = m.replica.Cluster().Members
+	}
+	return members, err
 }
 
 func (m *Member) promoteHere(ctx context.Context, id wire.ID) ([]wire.Member, error) {

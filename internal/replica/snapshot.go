@@ -17,26 +17,32 @@ import (
 )
 
 // exportsMax bounds the scratch space in use, since each export is a whole copy of the state.
+// Clients and followers each get that many, so that a hung backup cannot keep a follower behind.
 const exportsMax = 2
 
 // snapshots moves whole states in and out, as etcd's database files.
 type snapshots struct {
 	replica    *Replica
-	exporting  chan struct{} // a token for each export
+	exporting  chan struct{} // a token for each export to a client
+	sending    chan struct{} // and to a follower
 	receiving  chan struct{} // a token for the one receipt, whose holder owns generation
 	generation uint64        // the highest used so far
 }
 
 func (s *snapshots) init(r *Replica, generation uint64) {
-	*s = snapshots{r, make(chan struct{}, exportsMax), make(chan struct{}, 1), generation}
+	*s = snapshots{r, make(chan struct{}, exportsMax), make(chan struct{}, exportsMax), make(chan struct{}, 1), generation}
 }
 
 // Export writes the state, with at least all that is applied now, to a scratch file, and calls use
 // with it. Writes go on meanwhile.
 func (r *Replica) Export(ctx context.Context, use func(path string, meta etcdfile.Meta) error) error {
+	return r.export(ctx, r.snapshots.exporting, use)
+}
+
+func (r *Replica) export(ctx context.Context, tokens chan struct{}, use func(path string, meta etcdfile.Meta) error) error {
 	select {
-	case r.snapshots.exporting <- struct{}{}:
-		defer func() { <-r.snapshots.exporting }()
+	case tokens <- struct{}{}:
+		defer func() { <-tokens }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -69,7 +75,7 @@ func until(ctx context.Context, rows wire.Rows) wire.Rows {
 
 func (s *snapshots) send(m *raftpb.Message) {
 	r, to, began := s.replica, wire.ID(m.GetTo()), time.Now()
-	err := r.Export(r.ctx, func(path string, meta etcdfile.Meta) error {
+	err := r.export(r.ctx, s.sending, func(path string, meta etcdfile.Meta) error {
 		return r.loop.network.SendSnapshot(r.ctx, &raftpb.Message{Type: m.Type, From: m.From, To: m.To, Term: m.Term, Snapshot: &raftpb.Snapshot{
 			Metadata: &raftpb.SnapshotMetadata{Index: new(meta.Index), Term: new(meta.Term), ConfState: meta.ConfState()},
 			Data:     etcdfile.MembershipJSON(meta.Members, meta.Removed, meta.ClusterVersion),
