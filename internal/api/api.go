@@ -61,6 +61,7 @@ type Server struct {
 	replica   *replica.Replica
 	hasher    *auth.Hasher
 	responses *responseBudget
+	pages     pages
 	metrics   metrics
 	health    *health.Server
 	usage     usage.Meter
@@ -90,7 +91,7 @@ func New(config Config) (*Server, error) {
 	s := &Server{
 		config: config, replica: config.Replica, hasher: auth.NewHasher(config.BcryptCost), responses: newResponseBudget(config.ResponseBytes),
 		metrics: newMetrics(config.Registerer, config.ExtensiveMetrics), health: health.NewServer(),
-		recipeListener: listen.NewInProcess(), ready: make(chan struct{}),
+		pages: newPages(), recipeListener: listen.NewInProcess(), ready: make(chan struct{}),
 	}
 	s.draining, s.drain = context.WithCancel(context.Background())
 	if config.StreamsMax == math.MaxUint32 {
@@ -103,7 +104,7 @@ func New(config Config) (*Server, error) {
 		grpc.KeepaliveParams(config.Keepalive), grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: config.PingsMinTime}),
 		// Workers keep their grown stacks, and fixed windows spare the pings that would size them.
 		grpc.NumStreamWorkers(512), grpc.StaticStreamWindowSize(1<<20), grpc.StaticConnWindowSize(8<<20),
-		grpc.WriteBufferSize(128<<10), // shared between connections; a list takes fewer system calls
+		grpc.WriteBufferSize(256<<10), // shared between connections; a list takes fewer system calls
 	)
 	var err error
 	if s.recipeConn, err = s.recipeListener.Dial(); err != nil {

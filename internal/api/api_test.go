@@ -6,6 +6,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"net"
+	"slices"
 	"testing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -13,6 +14,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/protobuf/proto"
 
@@ -224,9 +226,29 @@ func TestResponseBudgetKeepsRoomForOtherConnections(t *testing.T) {
 		}
 	}
 	for _, m := range taken {
-		m.pieces.Free()
+		m.buffers().Free()
 	}
 	if budget.held != 0 || len(budget.byConnection) != 0 {
 		t.Fatalf("%d bytes are held after every response was sent", budget.held)
+	}
+}
+
+func TestPageIsLentUntilItsMessageHasBeenSent(t *testing.T) {
+	result := &mvcc.RangeResult{KVs: slices.Repeat([][]byte{bytes.Repeat([]byte{7}, 1000)}, 500)}
+	want, lender := encode(result, header{}).buffers().Materialize(), newPages()
+	var sending []mem.BufferSlice
+	for i := range pagesMax + 1 {
+		m := lender.newMessage(sizeResult(result, header{}))
+		m.result(result, header{})
+		m.endPiece()
+		if sending = append(sending, m.buffers()); m.refers != (i == pagesMax) || !bytes.Equal(sending[i].Materialize(), want) {
+			t.Fatalf("message %d is wrong, or has refers = %v", i, m.refers)
+		}
+	}
+	for _, buffers := range sending {
+		buffers.Free()
+	}
+	if len(lender) != pagesMax {
+		t.Fatalf("%d of %d pages came back", len(lender), pagesMax)
 	}
 }

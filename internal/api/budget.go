@@ -57,14 +57,14 @@ func (b *responseBudget) claim(ctx context.Context, cost int64) (release func(),
 		return nil, rpctypes.ErrGRPCRequestTooManyRequests
 	}
 	b.held, b.byConnection[connection] = b.held+cost, b.byConnection[connection]+cost
-	return sync.OnceFunc(func() {
+	return func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		b.held -= cost
 		if b.byConnection[connection] -= cost; b.byConnection[connection] == 0 {
 			delete(b.byConnection, connection)
 		}
-	}), nil
+	}, nil
 }
 
 // rangeCost returns about how much memory the answer to r holds beside the store's.
@@ -97,15 +97,29 @@ func (s *Server) txnCost(r *pb.TxnRequest) (total, dearest int64) {
 	return total, dearest
 }
 
-// whenSent calls done, perhaps twice, once gRPC has no more use for the message. The only sign
-// of that is that it gives a buffer back to its pool, so the last byte is moved into such a buffer.
+// whenSent has done called once gRPC has no more use for the message.
 func (m *message) whenSent(done func()) {
+	if earlier := m.sent; earlier != nil {
+		m.sent = func() { earlier(); done() }
+	} else {
+		m.sent = done
+	}
+}
+
+// buffers hands the message over. The only sign that gRPC is done with one is that it gives a
+// buffer back to its pool, so the last byte is moved into such a buffer.
+func (m *message) buffers() mem.BufferSlice {
+	if m.sent == nil {
+		return m.pieces
+	}
+	done := sync.OnceFunc(m.sent)
 	const pooledBytesMin = 1<<10 + 1 // gRPC does not pool smaller buffers
 	last := m.pieces[len(m.pieces)-1].ReadOnlyData()
 	end := append(make([]byte, 0, pooledBytesMin), last[len(last)-1])
 	m.pieces[len(m.pieces)-1] = mem.SliceBuffer(last[:len(last)-1])
 	m.pieces = append(m.pieces, mem.NewBuffer(&end, sentHook(done)))
 	runtime.AddCleanup(&end, func(done func()) { done() }, done) // a connection that breaks just drops its buffers
+	return m.pieces
 }
 
 type sentHook func()

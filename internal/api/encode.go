@@ -1,6 +1,8 @@
 package api
 
 import (
+	"slices"
+
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
@@ -20,7 +22,7 @@ func (codec) Name() string { return proto.Name }
 
 func (c codec) Marshal(v any) (data mem.BufferSlice, err error) {
 	if m, ok := v.(*message); ok {
-		data = m.pieces
+		data = m.buffers()
 	} else {
 		data, err = protobuf.Marshal(v)
 	}
@@ -46,6 +48,8 @@ type message struct {
 	pieces mem.BufferSlice
 	size   int
 	keys   int
+	refers bool   // to the store's key-values, instead of copying them
+	sent   func() // see whenSent
 
 	tail  []byte            // not yet in pieces
 	boxes []mem.SliceBuffer // pieces point here, which spares each an allocation
@@ -53,11 +57,40 @@ type message struct {
 
 func newMessage(size, keys int) *message {
 	m := &message{size: size, keys: keys, tail: make([]byte, 0, min(size, smallBytes))}
-	if size > smallBytes {
+	if m.refers = size > smallBytes; m.refers {
 		pieces := 2*min(keys, size/referBytes) + size/smallBytes + 2
 		m.pieces, m.boxes = make(mem.BufferSlice, 0, pieces), make([]mem.SliceBuffer, 0, pieces)
 	}
 	return m
+}
+
+// pages lends buffers for answers the size of a list's page, which gRPC sends about a tenth faster
+// as one piece than as a thousand. When all are lent, such answers are made of pieces after all.
+type pages chan []byte
+
+const pageBytes, pagesMax = 1 << 20, 8
+
+func newPages() pages {
+	p := make(pages, pagesMax)
+	for range pagesMax {
+		p <- nil // made on first use
+	}
+	return p
+}
+
+func (p pages) newMessage(size, keys int) *message {
+	if size <= smallBytes || size > pageBytes || keys < size/smallBytes {
+		return newMessage(size, keys)
+	}
+	select {
+	case page := <-p:
+		m := &message{size: size, keys: keys, tail: slices.Grow(page, pageBytes)}
+		page = m.tail
+		m.whenSent(func() { p <- page })
+		return m
+	default:
+		return newMessage(size, keys)
+	}
 }
 
 func (m *message) endPiece() {
@@ -82,12 +115,11 @@ func (m *message) keyValue(field protowire.Number, data []byte) {
 	if len(data) == 0 {
 		return
 	}
-	large := m.size > smallBytes
-	if large && cap(m.tail)-len(m.tail) < 2*referBytes {
+	if m.refers && cap(m.tail)-len(m.tail) < 2*referBytes {
 		m.endPiece()
 		m.tail = make([]byte, 0, smallBytes)
 	}
-	if m.open(field, len(data)); !large || len(data) < referBytes {
+	if m.open(field, len(data)); !m.refers || len(data) < referBytes {
 		m.tail = append(m.tail, data...)
 		return
 	}
@@ -132,7 +164,7 @@ func sizeKeyValues(kvs [][]byte) (size int) {
 
 func (s *Server) encodeResult(result mvcc.Result) *message {
 	h := s.encodedHeader()
-	m := newMessage(sizeResult(result, h))
+	m := s.pages.newMessage(sizeResult(result, h))
 	m.result(result, h)
 	m.endPiece()
 	return m

@@ -69,12 +69,21 @@ func (n *node) ascend(span wire.Span, rev wire.Revision, visit func(*Cell, *Vers
 		return true
 	}
 	first, end := n.overlap(span)
-	for i := first; i < end; i++ {
-		if !n.leaf() {
+	if !n.leaf() {
+		for i := first; i < end; i++ {
 			if !n.children[i].ascend(narrow(span, i, first, end), rev, visit) {
 				return false
 			}
-		} else if v := n.cells[i].At(rev); v.Live() && !visit(n.cells[i], v) {
+		}
+		return true
+	}
+	// Cells and versions are scattered. In a loop of their own, the processor fetches many at once.
+	var versions [fanout]*Version
+	for i := first; i < end; i++ {
+		versions[i] = n.cells[i].At(rev)
+	}
+	for i := first; i < end; i++ {
+		if versions[i].Live() && !visit(n.cells[i], versions[i]) {
 			return false
 		}
 	}

@@ -79,7 +79,7 @@ func within(rev wire.Revision, lowest, highest int64) bool {
 	return int64(rev) >= lowest && (highest == 0 || int64(rev) <= highest)
 }
 
-const manyKeys = 1024
+const manyKeys = 32
 
 // Size says how many keys r would now collect at most, and how many of their bytes it would fetch
 // from the archive. It allocates nothing, so that a caller can make room first, or refuse.
@@ -129,7 +129,7 @@ func (rd *reader) collect(r *pb.RangeRequest, rev wire.Revision, bytesMax int) *
 			return false
 		}
 		if len(result.KVs) == manyKeys && bytesMax > math.MaxInt/2 { // growing it step by step would cost several times its size
-			result.KVs = slices.Grow(result.KVs, min(limit, int(rd.count(wire.SpanOf(r.Key, r.RangeEnd), rev)))-manyKeys)
+			result.KVs = slices.Grow(result.KVs, max(0, min(limit, int(rd.count(wire.SpanOf(r.Key, r.RangeEnd), rev)))-manyKeys))
 		}
 		data := v.Data()
 		if stubs {
