@@ -2,6 +2,7 @@
 package disktest
 
 import (
+	"io"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -20,6 +21,19 @@ type FS struct {
 	disk.FS
 	Mem  *vfs.MemFS
 	hook atomic.Pointer[func(errorfs.Op) error]
+	// cutting keeps Cut and Lock apart. MemFS.Lock takes a read lock twice, and CrashClone can come between.
+	cutting sync.Mutex
+}
+
+type lockApart struct {
+	*vfs.MemFS
+	cutting *sync.Mutex
+}
+
+func (l lockApart) Lock(path string) (io.Closer, error) {
+	l.cutting.Lock()
+	defer l.cutting.Unlock()
+	return l.MemFS.Lock(path)
 }
 
 // New returns an empty file system.
@@ -28,7 +42,7 @@ func New() *FS { return wrap(vfs.NewCrashableMem()) }
 func wrap(mem *vfs.MemFS) *FS {
 	f := &FS{Mem: mem}
 	f.Hook(nil)
-	f.FS = errorfs.Wrap(mem, errorfs.InjectorFunc(func(op errorfs.Op) error {
+	f.FS = errorfs.Wrap(lockApart{mem, &f.cutting}, errorfs.InjectorFunc(func(op errorfs.Op) error {
 		if hook := *f.hook.Load(); hook != nil {
 			return hook(op)
 		}
@@ -48,6 +62,8 @@ func IsSync(op errorfs.Op) bool {
 // Cut returns what a power cut would leave now: all that is synced, and some percent of the
 // other blocks and directory entries.
 func (f *FS) Cut(percent int, seed uint64) *FS {
+	f.cutting.Lock()
+	defer f.cutting.Unlock()
 	return wrap(f.Mem.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: percent, RNG: rand.New(rand.NewPCG(seed, 0))}))
 }
 
