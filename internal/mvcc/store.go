@@ -88,6 +88,7 @@ type Store struct {
 	index          *index.Writer
 	leases         Leases
 	unpublished    int // how many of next.recent no view has shown
+	forgotten      int // how many changes have left next.recent since it was last copied
 	recentBytes    int
 	recentBytesMax int
 	sweep          sweep
@@ -121,6 +122,10 @@ func (s *Store) Publish(archived wire.Revision) []Change {
 		}
 		s.recentBytes -= c.weight()
 		s.next.recent, s.next.recentFrom = s.next.recent[1:], c.New.Rev+1
+		s.forgotten++
+	}
+	if s.forgotten > len(s.next.recent) { // the array would keep their versions alive
+		s.next.recent, s.forgotten = append([]Change(nil), s.next.recent...), 0
 	}
 	view := s.next
 	view.tree = s.index.Snapshot()

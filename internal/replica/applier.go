@@ -31,6 +31,8 @@ func (a *applier) init(r *Replica) { a.replica, a.tasks.wake = r, make(chan stru
 
 func (a *applier) run() {
 	r := a.replica
+	idle := time.NewTicker(time.Second)
+	defer idle.Stop()
 	for r.ctx.Err() == nil {
 		for _, task := range a.tasks.take() {
 			if task.Generation != 0 {
@@ -51,6 +53,8 @@ func (a *applier) run() {
 		}
 		select {
 		case <-a.tasks.wake:
+		case <-idle.C: // what the last writes superseded may leave memory by now
+			r.KV.Publish(r.behind.Load().archived())
 		case <-r.ctx.Done():
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -19,8 +20,9 @@ import (
 
 const (
 	// stallAfter is how long a call may take before its disk counts as stalled.
-	stallAfter = 500 * time.Millisecond
-	lookEvery  = 50 * time.Millisecond
+	stallAfter   = 500 * time.Millisecond
+	lookEvery    = 50 * time.Millisecond
+	collectEvery = 3 * time.Second
 )
 
 // A guard watches the member's disks and memory, says when they are in trouble, and stops the
@@ -113,7 +115,13 @@ func (g *guard) watchRoom(ctx context.Context) {
 	reserves := *g.reserves.Load()
 	g.running.Store(true)
 	defer g.running.Store(false)
+	collected := time.Now()
 	each(ctx, 2*lookEvery, func() {
+		// A member that refuses writes makes little garbage, so no collection would show that there is room again.
+		if g.memoryFull.Load() && time.Since(collected) > collectEvery {
+			runtime.GC()
+			collected = time.Now()
+		}
 		for _, r := range reserves {
 			r.Check()
 		}
