@@ -194,7 +194,7 @@ func (d *Dir) Open() (err error) {
 		return Explain(err)
 	}
 	if _, named, marked := strings.Cut(string(guard), guardMark); marked && strings.TrimSpace(named) != d.Log.String() {
-		return fmt.Errorf("%s is from another data directory than %s, or fails its checksum: after a restore, "+
+		return fmt.Errorf("%s is from another data directory than %s, or fails its checksum: to restore a snapshot, "+
 			"move the whole restored directory into place; to keep this state, empty the file", d.top(guardName), d.home)
 	}
 	if dir := d.LogOptions().Dir; !d.exists(dir) {
