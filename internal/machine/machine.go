@@ -7,6 +7,7 @@ package machine
 import (
 	"errors"
 	"fmt"
+	"math"
 	"sync/atomic"
 	"time"
 
@@ -27,6 +28,11 @@ type Config struct {
 	LearnersMax int
 	RecentBytes int // see mvcc.NewStore
 	Tokens      *auth.Tokens
+}
+
+// LeaseTTLMin returns etcd's shortest lease for an election timeout, in seconds.
+func LeaseTTLMin(electionTimeout time.Duration) int64 {
+	return int64(math.Ceil(1.5 * electionTimeout.Seconds()))
 }
 
 // A Machine is the replicated state. One goroutine, the applier, calls Restore, Apply and Sweep.

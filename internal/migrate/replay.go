@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"math"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -47,7 +46,7 @@ type Rules struct {
 func (r Rules) newMachine() *machine.Machine {
 	tokens, _ := auth.NewTokens("", 0, time.Now) // only a spec can be wrong
 	return machine.New(machine.Config{
-		LeaseTTLMin: int64(math.Ceil(1.5 * cmp.Or(r.ElectionTimeout, time.Second).Seconds())),
+		LeaseTTLMin: machine.LeaseTTLMin(cmp.Or(r.ElectionTimeout, time.Second)),
 		LearnersMax: cmp.Or(r.LearnersMax, 1), Tokens: tokens,
 	})
 }

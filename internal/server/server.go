@@ -140,7 +140,7 @@ func (s *Server) openReplica(dir *datadir.Dir, tokens *auth.Tokens) (err error) 
 	cfg, began := s.config, time.Now()
 	s.replica, err = replica.Open(replica.Config{
 		Dir: dir, Machine: machine.Config{
-			LeaseTTLMin: int64(math.Ceil(1.5 * cfg.Cluster.ElectionTimeout.Seconds())), LearnersMax: cfg.Cluster.MaxLearners,
+			LeaseTTLMin: machine.LeaseTTLMin(cfg.Cluster.ElectionTimeout), LearnersMax: cfg.Cluster.MaxLearners,
 			RecentBytes: int(s.options.Memory.Recent()), Tokens: tokens,
 		},
 		Heartbeat: cfg.Cluster.Heartbeat, ElectionTimeout: cfg.Cluster.ElectionTimeout,
