@@ -149,33 +149,37 @@ func (s *Server) currentHeader() *pb.ResponseHeader { return s.header(s.replica.
 
 // write proposes a request in the caller's name. Permissions are checked as it is applied.
 func (s *Server) write(ctx context.Context, request *pb.InternalRaftRequest) (out machine.Outcome, err error) {
-	_, who, err := s.caller(ctx)
+	who, err := s.admitWrite(ctx, request)
 	if err != nil {
 		return out, err
-	}
-	if growth := machine.Growth(request); growth > 0 {
-		if err := s.admitGrowth(ctx, growth); err != nil {
-			return out, err
-		}
 	}
 	request.Header = &pb.RequestHeader{Username: who.User, AuthRevision: who.Revision}
 	return s.replica.Propose(ctx, request)
 }
 
-// admitGrowth refuses a write for which there is no room. Passing the quota raises the cluster's
-// alarm, which stays until an operator disarms it; a full disk or memory is this member's own
-// affair, and passes by itself.
-func (s *Server) admitGrowth(ctx context.Context, growth int64) error {
-	switch r := s.replica; {
+// admitWrite says who is writing, and refuses a write for which there is no room. Passing the quota
+// raises the cluster's alarm, which stays until an operator disarms it; a full disk or memory is
+// this member's own affair, and passes by itself.
+func (s *Server) admitWrite(ctx context.Context, request *pb.InternalRaftRequest) (auth.Identity, error) {
+	policy, who, err := s.caller(ctx)
+	r, growth := s.replica, machine.Growth(request)
+	switch {
+	case err != nil || growth == 0:
+		return who, err
 	case s.config.OutOfRoom():
-		return rpctypes.ErrGRPCNoSpace
+		return who, rpctypes.ErrGRPCNoSpace
 	case r.KV.View().Bytes+growth <= s.config.QuotaBytes:
-		return nil
-	case !r.Cluster().Alarmed(pb.AlarmType_NOSPACE) && s.alarming.CompareAndSwap(false, true):
+		return who, nil
+	}
+	// A write that would be denied anyway must not stop everybody else's.
+	if err := machine.Permit(policy, who, request, r.Leases); err != nil {
+		return who, err
+	}
+	if !r.Cluster().Alarmed(pb.AlarmType_NOSPACE) && s.alarming.CompareAndSwap(false, true) {
 		defer s.alarming.Store(false)
 		s.config.Member.RaiseAlarm(ctx, pb.AlarmType_NOSPACE, r.ID())
 	}
-	return rpctypes.ErrGRPCNoSpace
+	return who, rpctypes.ErrGRPCNoSpace
 }
 
 // read waits for the barrier, unless the read is serializable, and then says who is reading.

@@ -30,15 +30,19 @@ func (c codec) Marshal(v any) (data mem.BufferSlice, err error) {
 	return data, err
 }
 
-func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
+func (c codec) Unmarshal(data mem.BufferSlice, v any) (err error) {
 	c.metrics.receivedBytes.Add(float64(data.Len()))
+	if in, ok := v.(*incomingWrite); ok {
+		in.encoded, err = wire.DecodeWrite(data, in.request)
+		return err
+	}
 	return protobuf.Unmarshal(data, v)
 }
 
 const (
 	// A message of up to smallBytes is one buffer. A larger one refers to the store's own copy of
 	// each key-value of at least referBytes, and so costs little memory however long a client takes over it.
-	smallBytes, referBytes = 16 << 10, 96
+	smallBytes, referBytes = 4 << 10, 96
 	// bytesPerKey is the most that a key then costs: its place in the result, and either a copy or two pieces.
 	bytesPerKey = 24 + referBytes
 )
@@ -53,11 +57,16 @@ type message struct {
 
 	tail  []byte            // not yet in pieces
 	boxes []mem.SliceBuffer // pieces point here, which spares each an allocation
+
+	// Most messages are one piece, and need no allocation for it.
+	onlyPiece [1]mem.Buffer
+	onlyBox   [1]mem.SliceBuffer
 }
 
 func newMessage(size, keys int) *message {
 	m := &message{size: size, keys: keys, tail: make([]byte, 0, min(size, smallBytes))}
-	if m.refers = size > smallBytes; m.refers {
+	m.pieces, m.boxes, m.refers = m.onlyPiece[:0], m.onlyBox[:0], size > smallBytes
+	if m.refers {
 		pieces := 2*min(keys, size/referBytes) + size/smallBytes + 2
 		m.pieces, m.boxes = make(mem.BufferSlice, 0, pieces), make([]mem.SliceBuffer, 0, pieces)
 	}

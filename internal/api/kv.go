@@ -7,6 +7,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/plinthdb/plinth/internal/mvcc"
 	"github.com/plinthdb/plinth/internal/wire"
@@ -22,8 +23,8 @@ func kvService() *grpc.ServiceDesc {
 	return &grpc.ServiceDesc{
 		ServiceName: pb.KV_ServiceDesc.ServiceName, HandlerType: (*any)(nil), Metadata: pb.KV_ServiceDesc.Metadata,
 		Methods: []grpc.MethodDesc{
-			kvMethod("Range", kvServer.rangeKeys), kvMethod("Put", kvServer.put), kvMethod("DeleteRange", kvServer.deleteRange),
-			kvMethod("Txn", kvServer.txn), kvMethod("Compact", kvServer.compact),
+			kvMethod("Range", kvServer.rangeKeys), writeMethod("Put", kvServer.put), writeMethod("DeleteRange", kvServer.deleteRange),
+			writeMethod("Txn", kvServer.txn), kvMethod("Compact", kvServer.compact),
 		},
 		Streams: []grpc.StreamDesc{{StreamName: "RangeStream", ServerStreams: true, Handler: func(service any, stream grpc.ServerStream) error {
 			return service.(kvServer).rangeStream(stream)
@@ -38,6 +39,25 @@ func kvMethod[Request, Response any](name string, call func(kvServer, context.Co
 			return nil, err
 		}
 		return gate(ctx, request, nil, func(ctx context.Context, _ any) (any, error) { return call(service.(kvServer), ctx, request) })
+	}}
+}
+
+// An incomingWrite asks the codec for a request both decoded, and ready for the log.
+type incomingWrite struct {
+	request proto.Message
+	encoded wire.Write
+}
+
+func writeMethod[Request any](name string, call func(kvServer, context.Context, *Request, wire.Write) (*message, error)) grpc.MethodDesc {
+	return grpc.MethodDesc{MethodName: name, Handler: func(service any, ctx context.Context, decode func(any) error, gate grpc.UnaryServerInterceptor) (any, error) {
+		request := new(Request)
+		in := &incomingWrite{request: any(request).(proto.Message)}
+		if err := decode(in); err != nil {
+			return nil, err
+		}
+		return gate(ctx, request, nil, func(ctx context.Context, _ any) (any, error) {
+			return call(service.(kvServer), ctx, request, in.encoded)
+		})
 	}}
 }
 
@@ -105,21 +125,21 @@ func (s kvServer) sendSorted(stream grpc.ServerStream, r *pb.RangeRequest) error
 	return stream.SendMsg(m)
 }
 
-func (s kvServer) put(ctx context.Context, r *pb.PutRequest) (*message, error) {
+func (s kvServer) put(ctx context.Context, r *pb.PutRequest, encoded wire.Write) (*message, error) {
 	if err := checkPut(r); err != nil {
 		return nil, err
 	}
-	return s.writeKeys(ctx, &pb.InternalRaftRequest{Put: r})
+	return s.writeKeys(ctx, &pb.InternalRaftRequest{Put: r}, encoded)
 }
 
-func (s kvServer) deleteRange(ctx context.Context, r *pb.DeleteRangeRequest) (*message, error) {
+func (s kvServer) deleteRange(ctx context.Context, r *pb.DeleteRangeRequest, encoded wire.Write) (*message, error) {
 	if err := checkDelete(r); err != nil {
 		return nil, err
 	}
-	return s.writeKeys(ctx, &pb.InternalRaftRequest{DeleteRange: r})
+	return s.writeKeys(ctx, &pb.InternalRaftRequest{DeleteRange: r}, encoded)
 }
 
-func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest) (*message, error) {
+func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest, encoded wire.Write) (*message, error) {
 	shape, err := checkTxn(r, s.config.TxnOpsMax)
 	if err != nil {
 		return nil, err
@@ -129,13 +149,15 @@ func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest) (*message, error) {
 	if cost-dearest > s.responses.limit {
 		return nil, status.Error(codes.InvalidArgument, "etcdserver: the txn's ranges hold too many keys together; give them limits, or read them one by one")
 	}
-	return s.responses.within(ctx, cost, func() (*message, error) { return s.runTxn(ctx, r, shape) })
+	return s.responses.within(ctx, cost, func() (*message, error) {
+		if shape.writes == 0 {
+			return s.readTxn(ctx, r, shape)
+		}
+		return s.writeKeys(ctx, &pb.InternalRaftRequest{Txn: r}, encoded)
+	})
 }
 
-func (s kvServer) runTxn(ctx context.Context, r *pb.TxnRequest, shape txnShape) (*message, error) {
-	if shape.writes > 0 {
-		return s.writeKeys(ctx, &pb.InternalRaftRequest{Txn: r})
-	}
+func (s kvServer) readTxn(ctx context.Context, r *pb.TxnRequest, shape txnShape) (*message, error) {
 	policy, who, err := s.read(ctx, shape.ranges > 0 && shape.serializableRanges == shape.ranges)
 	if err == nil {
 		err = policy.Txn(who, r, s.replica.Leases.Keys)
@@ -147,8 +169,12 @@ func (s kvServer) runTxn(ctx context.Context, r *pb.TxnRequest, shape txnShape) 
 	return s.encoded(s.replica.KV.ReadTxn(r))
 }
 
-func (s kvServer) writeKeys(ctx context.Context, request *pb.InternalRaftRequest) (*message, error) {
-	out, err := s.write(ctx, request)
+func (s kvServer) writeKeys(ctx context.Context, request *pb.InternalRaftRequest, encoded wire.Write) (*message, error) {
+	who, err := s.admitWrite(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	out, err := s.replica.ProposeWrite(ctx, encoded, who)
 	if err != nil {
 		return nil, err
 	}

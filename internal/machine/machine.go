@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -46,6 +47,7 @@ type Machine struct {
 	cluster atomic.Pointer[Cluster]
 
 	index, term uint64 // of the last entry applied
+	decoder     wire.EntryDecoder
 }
 
 // New returns a machine that must be restored before it is used.
@@ -105,14 +107,12 @@ type Occasion struct {
 	Now      time.Time
 	Archived wire.Revision               // the state store holds every revision up to this one
 	Awaited  func(requestID uint64) bool // whether anybody here wants the request's Outcome
-	// Decoded, if set, may return the request that an entry holds, which spares decoding it again.
-	Decoded func(data []byte) *pb.InternalRaftRequest
 }
 
 // Apply applies consecutive committed entries and publishes the result.
 func (m *Machine) Apply(entries []*raftpb.Entry, o Occasion) *Batch {
 	b := &Batch{}
-	for _, e := range entries {
+	for i, e := range entries {
 		if e.GetIndex() != m.index+1 {
 			panic(fmt.Sprintf("apply: got entry %d after %d", e.GetIndex(), m.index))
 		}
@@ -126,7 +126,7 @@ func (m *Machine) Apply(entries []*raftpb.Entry, o Occasion) *Batch {
 		}
 		if out.RequestID != 0 {
 			out.Rev = m.KV.Rev()
-			b.Outcomes = append(b.Outcomes, out)
+			b.Outcomes = append(slices.Grow(b.Outcomes, len(entries)-i), out)
 		}
 	}
 	return m.publish(b, o.Archived)
@@ -145,14 +145,9 @@ func (m *Machine) publish(b *Batch, archived wire.Revision) *Batch {
 
 // applyRequest returns an outcome with no RequestID if nobody waits for it.
 func (m *Machine) applyRequest(data []byte, o Occasion, b *Batch) (out Outcome) {
-	var r *pb.InternalRaftRequest
-	if o.Decoded != nil {
-		r = o.Decoded(data)
-	}
-	if r == nil {
-		if r = new(pb.InternalRaftRequest); proto.Unmarshal(data, r) != nil {
-			return out // etcd 3.5 logged member attributes as v2 requests, which later versions skip too
-		}
+	r, err := m.decoder.Decode(data)
+	if err != nil {
+		return out // etcd 3.5 logged member attributes as v2 requests, which later versions skip too
 	}
 	if id := max(r.ID, r.Header.GetID()); o.Awaited(id) {
 		out.RequestID = id
@@ -167,23 +162,30 @@ func (m *Machine) applyRequest(data []byte, o Occasion, b *Batch) (out Outcome) 
 
 // admit checks the alarms, and then the caller's permissions.
 func (m *Machine) admit(r *pb.InternalRaftRequest) error {
-	cluster, policy, caller := m.Cluster(), m.Auth.Policy(), auth.IdentityOf(r)
+	cluster := m.Cluster()
 	changesKeys := r.Put != nil || r.DeleteRange != nil || r.Txn != nil || r.Compaction != nil || r.LeaseGrant != nil || r.LeaseRevoke != nil
 	switch {
 	case changesKeys && cluster.Alarmed(pb.AlarmType_CORRUPT):
 		return rpctypes.ErrGRPCCorrupt
 	case cluster.Alarmed(pb.AlarmType_NOSPACE) && Growth(r) > 0:
 		return rpctypes.ErrGRPCNoSpace
+	}
+	return Permit(m.Auth.Policy(), auth.IdentityOf(r), r, m.Leases)
+}
+
+// Permit checks that the caller may change the keys that a request would.
+func Permit(policy *auth.Policy, caller auth.Identity, r *pb.InternalRaftRequest, leases *lease.Table) error {
+	switch {
 	case !policy.Enabled():
 		return nil
 	case r.Put != nil:
-		return policy.Put(caller, r.Put, m.Leases.Keys)
+		return policy.Put(caller, r.Put, leases.Keys)
 	case r.DeleteRange != nil:
 		return policy.DeleteRange(caller, r.DeleteRange)
 	case r.Txn != nil:
-		return policy.Txn(caller, r.Txn, m.Leases.Keys)
+		return policy.Txn(caller, r.Txn, leases.Keys)
 	case r.LeaseRevoke != nil:
-		return policy.LeaseWrite(caller, r.LeaseRevoke.ID, m.Leases.Keys)
+		return policy.LeaseWrite(caller, r.LeaseRevoke.ID, leases.Keys)
 	}
 	return nil
 }

@@ -63,7 +63,7 @@ func (a *applier) run() {
 func (a *applier) apply(entries []*raftpb.Entry) {
 	r := a.replica
 	behind, cluster := r.behind.Load(), r.Cluster()
-	batch := r.Apply(entries, machine.Occasion{Now: time.Now(), Archived: behind.archived(), Awaited: r.waiters.has, Decoded: r.waiters.decoded})
+	batch := r.Apply(entries, machine.Occasion{Now: time.Now(), Archived: behind.archived(), Awaited: r.waiters.has})
 	if r.Cluster() != cluster {
 		a.hooks.ClusterChanged(r.Cluster())
 	}

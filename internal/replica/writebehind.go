@@ -16,7 +16,7 @@ import (
 
 const (
 	// gatherFor lets batches pile up, so that a trickle of writes does not pay for one commit each.
-	gatherFor = 5 * time.Millisecond
+	gatherFor = 20 * time.Millisecond
 	// The log is cut only behind a flush, so these bound its length and the time that a restart takes.
 	flushLogBytes = 32 << 20
 	flushEvery    = 5 * time.Second // if there is a megabyte to flush

@@ -1,28 +1,86 @@
 package wire
 
-import "google.golang.org/protobuf/encoding/protowire"
+import (
+	"errors"
+	"unicode/utf8"
 
-// RequestID returns the ID in the header of an encoded InternalRaftRequest, or zero, without decoding the rest.
-func RequestID(data []byte) uint64 {
-	const headerField, idField = 100, 1
-	header, _ := protowire.ConsumeBytes(field(data, headerField))
-	id, _ := protowire.ConsumeVarint(field(header, idField))
-	return id
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/mem"
+	"google.golang.org/protobuf/encoding/protowire"
+	"google.golang.org/protobuf/proto"
+)
+
+// The fields of an InternalRaftRequest that nearly every entry is made of.
+const (
+	fieldPut, fieldDelete, fieldTxn protowire.Number = 4, 5, 6
+	fieldHeader                     protowire.Number = 100
+)
+
+// A Write is a client's put, delete or transaction, encoded as an InternalRaftRequest that still
+// lacks its header. The client's own bytes go to the log, so the request is never encoded again.
+type Write []byte
+
+// DecodeWrite decodes what a client sent into a PutRequest, DeleteRangeRequest or TxnRequest,
+// which then refers to the Write.
+func DecodeWrite(sent mem.BufferSlice, into proto.Message) (Write, error) {
+	const headerRoom = 32 // enough unless the user has a long name
+	size := sent.Len()
+	w := AppendLength(make([]byte, 0, SizeMessage(size)+headerRoom), fieldTxn, size)
+	body := w[len(w):][:size]
+	sent.CopyTo(body)
+	var field protowire.Number
+	var plain bool
+	switch r := into.(type) {
+	case *pb.PutRequest:
+		field, plain = fieldPut, plainPut(body, r)
+	case *pb.DeleteRangeRequest:
+		field, plain = fieldDelete, plainDelete(body, r)
+	case *pb.TxnRequest:
+		field, plain = fieldTxn, plainTxn(body, r)
+	}
+	if plain {
+		return AppendLength(w[:0], field, size)[:len(w)+size], nil
+	}
+	// A field of the wrong type counts as unknown here, but would stop an etcd 3.6 that shares the log.
+	if err := (proto.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(body, into); err != nil {
+		return nil, err
+	}
+	return proto.MarshalOptions{}.MarshalAppend(AppendLength(w[:0], field, proto.Size(into)), into)
 }
 
-// field returns message from the value of one of its fields onward, or nil.
-func field(message []byte, wanted protowire.Number) []byte {
-	for len(message) > 0 {
-		number, kind, n := protowire.ConsumeTag(message)
-		if n < 0 {
-			return nil
-		} else if message = message[n:]; number == wanted {
-			return message
-		}
-		if n = protowire.ConsumeFieldValue(number, kind, message); n < 0 {
-			return nil
-		}
-		message = message[n:]
+var errUserName = errors.New("the user's name is not valid UTF-8")
+
+// Entry completes w, once, and returns the data of its log entry.
+func (w Write) Entry(id uint64, user string, authRevision uint64) ([]byte, error) {
+	if !utf8.ValidString(user) {
+		return nil, errUserName
 	}
-	return nil
+	b := protowire.AppendTag(w, fieldHeader, protowire.BytesType)
+	b = protowire.AppendVarint(b, uint64(SizeInt(int64(id))+SizeBytes(len(user))+SizeInt(int64(authRevision))))
+	return AppendInt(AppendBytes(AppendInt(b, 1, int64(id)), 2, []byte(user)), 3, int64(authRevision)), nil
+}
+
+// An EntryDecoder decodes the requests in log entries. It is for one goroutine.
+type EntryDecoder struct {
+	request pb.InternalRaftRequest
+	header  pb.RequestHeader
+	put     pb.PutRequest
+}
+
+// Decode returns the request in an entry's data, to which it may refer.
+// The next call overwrites the request itself, its Header and its Put.
+func (d *EntryDecoder) Decode(data []byte) (*pb.InternalRaftRequest, error) {
+	d.request = pb.InternalRaftRequest{Header: &d.header}
+	r, f, plain := &d.request, fields(data), false
+	if body, ok := f.message(fieldPut); ok {
+		r.Put = &d.put
+		plain = plainPut(body, r.Put)
+	} else if body, ok := f.message(fieldTxn); ok {
+		r.Txn = &pb.TxnRequest{}
+		plain = plainTxn(body, r.Txn)
+	}
+	if header, ok := f.message(fieldHeader); ok && plain && len(f) == 0 && plainHeader(header, r.Header) {
+		return r, nil
+	}
+	return r, proto.Unmarshal(data, r)
 }

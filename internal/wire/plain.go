@@ -1,0 +1,120 @@
+package wire
+
+import (
+	"slices"
+	"unicode/utf8"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/protobuf/encoding/protowire"
+)
+
+// A plain message is one as protobuf libraries write it: known fields in ascending order, and no
+// nested transaction. The functions here decode one without reflection, and without copying its
+// keys and values. They report false for anything else, which is then left to the library.
+
+// fields is what is left of a message. Its methods take the first field only if it is the one asked for.
+type fields []byte
+
+func (f *fields) after(number protowire.Number, kind protowire.Type) (rest []byte, ok bool) {
+	tag, n := protowire.ConsumeVarint(*f)
+	if n < 0 || tag != protowire.EncodeTag(number, kind) || n != protowire.SizeTag(number) {
+		return nil, false
+	}
+	return (*f)[n:], true
+}
+
+func (f *fields) varint(number protowire.Number) (int64, bool) {
+	rest, ok := f.after(number, protowire.VarintType)
+	value, n := protowire.ConsumeVarint(rest)
+	if !ok || n < 0 {
+		return 0, false
+	}
+	*f = rest[n:]
+	return int64(value), true
+}
+
+func (f *fields) message(number protowire.Number) ([]byte, bool) {
+	rest, ok := f.after(number, protowire.BytesType)
+	value, n := protowire.ConsumeBytes(rest)
+	if !ok || n < 0 {
+		return nil, false
+	}
+	*f = rest[n:]
+	return slices.Clip(value), true
+}
+
+func (f *fields) int(number protowire.Number) int64 {
+	value, _ := f.varint(number)
+	return value
+}
+
+func (f *fields) bool(number protowire.Number) bool { return f.int(number) != 0 }
+
+func (f *fields) bytes(number protowire.Number) []byte {
+	value, _ := f.message(number)
+	return value
+}
+
+func plainHeader(f fields, h *pb.RequestHeader) bool {
+	*h = pb.RequestHeader{ID: uint64(f.int(1)), Username: string(f.bytes(2)), AuthRevision: uint64(f.int(3))}
+	return len(f) == 0 && utf8.ValidString(h.Username)
+}
+
+func plainPut(f fields, r *pb.PutRequest) bool {
+	*r = pb.PutRequest{Key: f.bytes(1), Value: f.bytes(2), Lease: f.int(3), PrevKv: f.bool(4), IgnoreValue: f.bool(5), IgnoreLease: f.bool(6)}
+	return len(f) == 0
+}
+
+func plainDelete(f fields, r *pb.DeleteRangeRequest) bool {
+	*r = pb.DeleteRangeRequest{Key: f.bytes(1), RangeEnd: f.bytes(2), PrevKv: f.bool(3)}
+	return len(f) == 0
+}
+
+func plainRange(f fields, r *pb.RangeRequest) bool {
+	*r = pb.RangeRequest{Key: f.bytes(1), RangeEnd: f.bytes(2), Limit: f.int(3), Revision: f.int(4)}
+	return len(f) == 0
+}
+
+func plainTxn(f fields, r *pb.TxnRequest) bool {
+	return plainList(&f, 1, &r.Compare, plainCompare) && plainList(&f, 2, &r.Success, plainOp) && plainList(&f, 3, &r.Failure, plainOp) && len(f) == 0
+}
+
+func plainList[Element any](f *fields, number protowire.Number, list *[]*Element, decode func(fields, *Element) bool) bool {
+	for {
+		body, ok := f.message(number)
+		if !ok {
+			return true
+		}
+		element := new(Element)
+		if !decode(body, element) {
+			return false
+		}
+		*list = append(*list, element)
+	}
+}
+
+func plainCompare(f fields, c *pb.Compare) bool {
+	c.Result, c.Target, c.Key = pb.Compare_CompareResult(f.int(1)), pb.Compare_CompareTarget(f.int(2)), f.bytes(3)
+	if n, ok := f.varint(4); ok {
+		c.TargetUnion = &pb.Compare_Version{Version: n}
+	} else if n, ok := f.varint(5); ok {
+		c.TargetUnion = &pb.Compare_CreateRevision{CreateRevision: n}
+	} else if n, ok := f.varint(6); ok {
+		c.TargetUnion = &pb.Compare_ModRevision{ModRevision: n}
+	}
+	return len(f) == 0
+}
+
+func plainOp(f fields, op *pb.RequestOp) (plain bool) {
+	if body, ok := f.message(1); ok {
+		r := &pb.RangeRequest{}
+		op.Request, plain = &pb.RequestOp_RequestRange{RequestRange: r}, plainRange(body, r)
+	} else if body, ok := f.message(2); ok {
+		r := &pb.PutRequest{}
+		op.Request, plain = &pb.RequestOp_RequestPut{RequestPut: r}, plainPut(body, r)
+	} else if body, ok := f.message(3); ok {
+		r := &pb.DeleteRangeRequest{}
+		op.Request, plain = &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: r}, plainDelete(body, r)
+	}
+	return plain && len(f) == 0
+}

@@ -1,0 +1,98 @@
+package wire
+
+import (
+	"bytes"
+	"testing"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/mem"
+	"google.golang.org/protobuf/encoding/prototext"
+	"google.golang.org/protobuf/proto"
+)
+
+func encodeText(t testing.TB, m proto.Message, text string) []byte {
+	t.Helper()
+	if err := prototext.Unmarshal([]byte(text), m); err != nil {
+		t.Fatal(err)
+	}
+	data, err := proto.Marshal(m)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return data
+}
+
+// The first three are what Kubernetes sends.
+var txnTexts = []string{
+	`compare {target: MOD key: "k" mod_revision: 0} success {request_put {key: "k" value: "v" lease: 7}}`,
+	`compare {target: MOD key: "k" mod_revision: 9} success {request_put {key: "k" value: "v"}} failure {request_range {key: "k"}}`,
+	`compare {target: MOD key: "k" mod_revision: 9} success {request_delete_range {key: "k"}} failure {request_range {key: "k"}}`,
+	`compare {result: LESS key: "k" version: -1} compare {target: CREATE key: "k" create_revision: 3} failure {request_range {key: "a" range_end: "b" limit: 1 revision: 2}}`,
+	`compare {target: VALUE key: "k" range_end: "l" value: "v"} success {request_txn {success {}}} success {request_range {key: "k" count_only: true}}`,
+}
+
+func TestKubernetesWritesArePlain(t *testing.T) {
+	for _, text := range txnTexts[:3] {
+		if !plainTxn(encodeText(t, &pb.TxnRequest{}, text), &pb.TxnRequest{}) {
+			t.Errorf("left to the library: %s", text)
+		}
+	}
+}
+
+// FuzzRequest reads its input as an entry and as each kind of write, and compares with the library.
+func FuzzRequest(f *testing.F) {
+	const put = `key: "k" value: "v" lease: -5 prev_kv: true ignore_value: true ignore_lease: true`
+	for _, text := range txnTexts {
+		f.Add(encodeText(f, &pb.TxnRequest{}, text))
+		f.Add(encodeText(f, &pb.InternalRaftRequest{}, `header {ID: 1 username: "u" auth_revision: 2} txn {`+text+`}`))
+	}
+	f.Add(encodeText(f, &pb.PutRequest{}, put))
+	f.Add(encodeText(f, &pb.InternalRaftRequest{}, `header {ID: 1} put {`+put+`}`))
+	f.Add(encodeText(f, &pb.InternalRaftRequest{}, `ID: 4 lease_grant {TTL: 5}`))
+	f.Add(encodeText(f, &pb.DeleteRangeRequest{}, `key: "a" range_end: "b" prev_kv: true`))
+	f.Add([]byte("\x12\x01v\x0a\x01k\x0a\x01j")) // out of order, and repeated
+	f.Add([]byte("\x0a\x01k\x10\x01"))           // a value of the wrong type
+	f.Add([]byte("\x0a\x05k"))
+
+	var decoder EntryDecoder // shared, so that what one input leaves in it would show in the next
+	f.Fuzz(func(t *testing.T, data []byte) {
+		want := &pb.InternalRaftRequest{}
+		wantErr := proto.Unmarshal(data, want)
+		if got, err := decoder.Decode(data); (err == nil) != (wantErr == nil) || err == nil && !proto.Equal(got, want) {
+			t.Fatalf("the entry is %v (%v), want %v (%v)", got, err, want, wantErr)
+		}
+		checkWrite(t, data, func(r *pb.PutRequest) *pb.InternalRaftRequest { return &pb.InternalRaftRequest{Put: r} })
+		checkWrite(t, data, func(r *pb.TxnRequest) *pb.InternalRaftRequest { return &pb.InternalRaftRequest{Txn: r} })
+		checkWrite(t, data, func(r *pb.DeleteRangeRequest) *pb.InternalRaftRequest {
+			return &pb.InternalRaftRequest{DeleteRange: r}
+		})
+	})
+}
+
+func checkWrite[Request any, Pointer interface {
+	*Request
+	proto.Message
+}](t *testing.T, data []byte, wrap func(Pointer) *pb.InternalRaftRequest) {
+	got, want := Pointer(new(Request)), Pointer(new(Request))
+	wantErr := proto.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(data, want)
+	sent := bytes.Clone(data)
+	write, err := DecodeWrite(mem.BufferSlice{mem.SliceBuffer(sent[:len(sent)/2]), mem.SliceBuffer(sent[len(sent)/2:])}, got)
+	if (err == nil) != (wantErr == nil) {
+		t.Fatalf("decoding a %T gave %v, want %v", got, err, wantErr)
+	} else if err != nil {
+		return
+	}
+	clear(sent) // gRPC uses its buffers again
+	entry, err := write.Entry(1<<63, "üser", 3)
+	logged, wantLogged := &pb.InternalRaftRequest{}, wrap(want)
+	wantLogged.Header = &pb.RequestHeader{ID: 1 << 63, Username: "üser", AuthRevision: 3}
+	if err != nil || proto.Unmarshal(entry, logged) != nil || !proto.Equal(logged, wantLogged) || !proto.Equal(got, want) {
+		t.Fatalf("decoded %v and logged %v (%v), want %v", got, logged, err, wantLogged)
+	}
+}
+
+func TestEntryRefusesANameThatNoMemberCouldDecode(t *testing.T) {
+	if _, err := Write(nil).Entry(1, "\xff", 1); err == nil {
+		t.Error("the name was taken")
+	}
+}
