@@ -5,6 +5,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/plinthdb/plinth/internal/wire"
@@ -21,7 +22,17 @@ func TestIndexMatchesModel(t *testing.T) {
 	for seed := range uint64(8) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		keySpace := []int{20, 3000}[seed%2]
-		key := func() string { return fmt.Sprintf("%04d", random.IntN(keySpace)) }
+		// Keys may agree far beyond what a guide holds of them, or differ only in trailing zeros.
+		key := func() string {
+			n := random.IntN(keySpace)
+			switch seed / 2 {
+			case 1:
+				return fmt.Sprintf("/registry/%d/a-long-namespace/%d", n%7, n)
+			case 2:
+				return fmt.Sprint(n/12) + strings.Repeat("\x00", n%12)
+			}
+			return fmt.Sprintf("%04d", n)
+		}
 		w, states, snapshots := NewWriter(), model{{}}, []Tree{{}}
 		var compacted wire.Revision
 		versions := 0

@@ -23,6 +23,16 @@ type node struct {
 	cells    []*Cell  // in a leaf
 	children []*node  // in an inner node, which has at least one
 	bounds   []string // bounds[i] is at most every key in children[i+1], and above every key before it
+	guide    guide    // to cells or bounds; copies of the node share it, so it is replaced and never changed
+}
+
+// reguide must follow a change of cells or bounds.
+func (n *node) reguide() {
+	if n.leaf() {
+		n.guide = newGuide(len(n.cells), func(i int) string { return n.cells[i].Key })
+	} else {
+		n.guide = newGuide(len(n.bounds), func(i int) string { return n.bounds[i] })
+	}
 }
 
 func (n *node) leaf() bool { return n.children == nil }
@@ -31,15 +41,18 @@ func (n *node) width() int { return len(n.cells) + len(n.children) }
 
 // childFor returns the position of the child that would hold key.
 func (n *node) childFor(key string) int {
-	i, found := slices.BinarySearch(n.bounds, key)
+	first, end := n.guide.narrow(key)
+	i, found := slices.BinarySearch(n.bounds[first:end], key)
 	if found {
 		i++
 	}
-	return i
+	return first + i
 }
 
 func (n *node) cellFor(key string) (int, bool) {
-	return slices.BinarySearchFunc(n.cells, key, func(c *Cell, key string) int { return strings.Compare(c.Key, key) })
+	first, end := n.guide.narrow(key)
+	i, found := slices.BinarySearchFunc(n.cells[first:end], key, func(c *Cell, key string) int { return strings.Compare(c.Key, key) })
+	return first + i, found
 }
 
 // A Tree is a snapshot of the index. It answers for any revision from the last compaction up to

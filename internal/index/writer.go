@@ -3,6 +3,7 @@ package index
 import (
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/plinthdb/plinth/internal/wire"
 )
@@ -59,7 +60,7 @@ func (w *Writer) own(n *node) *node {
 	if n.epoch == w.epoch {
 		return n
 	}
-	owned := &node{epoch: w.epoch, live: n.live, changed: n.changed}
+	owned := &node{epoch: w.epoch, live: n.live, changed: n.changed, guide: n.guide}
 	if n.leaf() {
 		owned.cells = append(make([]*Cell, 0, len(n.cells)+1), n.cells...)
 	} else {
@@ -74,7 +75,7 @@ func (w *Writer) insert(n *node, cell *Cell, gain int64, rev wire.Revision) {
 	n.live, n.changed = n.live+gain, max(n.changed, rev)
 	if n.leaf() {
 		if i, found := n.cellFor(cell.Key); !found {
-			n.cells = slices.Insert(n.cells, i, cell)
+			n.addCell(i, cell)
 		}
 		return
 	}
@@ -83,6 +84,15 @@ func (w *Writer) insert(n *node, cell *Cell, gain int64, rev wire.Revision) {
 	w.insert(n.children[i], cell, gain, rev)
 	if n.children[i].width() > fanout {
 		w.split(n, i)
+	}
+}
+
+func (n *node) addCell(i int, cell *Cell) {
+	n.cells = slices.Insert(n.cells, i, cell)
+	if g := &n.guide; strings.HasPrefix(cell.Key, g.prefix) {
+		g.heads = slices.Concat(g.heads[:i], []uint64{g.head(cell.Key)}, g.heads[i:])
+	} else {
+		n.reguide()
 	}
 }
 
@@ -110,6 +120,9 @@ func (w *Writer) split(parent *node, i int) {
 	left.live -= right.live
 	parent.children = slices.Insert(parent.children, i+1, right)
 	parent.bounds = slices.Concat(parent.bounds[:i], []string{bound}, parent.bounds[i:])
+	left.reguide()
+	right.reguide()
+	parent.reguide()
 }
 
 // Compact drops the history that no read at rev or later can see, from about limit keys starting
@@ -149,7 +162,7 @@ func (n *node) eachCell(from string, visit func(*Cell) bool) bool {
 func (w *Writer) remove(n *node, key string) {
 	if n.leaf() {
 		i, _ := n.cellFor(key)
-		n.cells = slices.Delete(n.cells, i, i+1)
+		n.cells, n.guide.heads = slices.Delete(n.cells, i, i+1), slices.Concat(n.guide.heads[:i], n.guide.heads[i+1:])
 		return
 	}
 	i := n.childFor(key)
@@ -172,6 +185,8 @@ func (w *Writer) merge(parent *node, i int) {
 	}
 	parent.children = slices.Replace(parent.children, i, i+2, joined)
 	parent.bounds = slices.Concat(parent.bounds[:i], parent.bounds[i+1:])
+	joined.reguide()
+	parent.reguide()
 	if joined.width() > fanout {
 		w.split(parent, i)
 	}
