@@ -4,7 +4,6 @@
 package api
 
 import (
-	"cmp"
 	"context"
 	"log/slog"
 	"math"
@@ -23,6 +22,7 @@ import (
 	"github.com/plinthdb/plinth/internal/cluster"
 	"github.com/plinthdb/plinth/internal/listen"
 	"github.com/plinthdb/plinth/internal/machine"
+	"github.com/plinthdb/plinth/internal/memory"
 	"github.com/plinthdb/plinth/internal/recipes"
 	"github.com/plinthdb/plinth/internal/replica"
 	"github.com/plinthdb/plinth/internal/usage"
@@ -38,8 +38,9 @@ type Config struct {
 	Watches *watch.Hub
 	// OutOfRoom reports whether this member's own disk or memory is too full for the store to grow.
 	OutOfRoom func() bool
+	Memory    memory.Limit
 
-	QuotaBytes, ResponseBytes  int64
+	QuotaBytes                 int64
 	RequestBytesMax, TxnOpsMax int
 	StreamsMax                 uint32
 	BcryptCost                 int
@@ -79,28 +80,24 @@ type Server struct {
 	Reads atomic.Int64
 }
 
-const (
-	// framingBytes lets a request that is a little too large reach the check that gives etcd's error.
-	framingBytes = 512 << 10
-	// streamsDefault stands in for etcd's default of no bound on a connection's calls.
-	streamsDefault = 32768
-)
+// framingBytes lets a request that is a little too large reach the check that gives etcd's error.
+const framingBytes = 512 << 10
 
 // New returns a server, whose calls wait until Open.
 func New(config Config) (*Server, error) {
 	s := &Server{
-		config: config, replica: config.Replica, hasher: auth.NewHasher(config.BcryptCost), responses: newResponseBudget(config.ResponseBytes),
+		config: config, replica: config.Replica, hasher: auth.NewHasher(config.BcryptCost), responses: newResponseBudget(config.Memory.Responses()),
 		metrics: newMetrics(config.Registerer, config.ExtensiveMetrics), health: health.NewServer(),
 		pages: newPages(), recipeListener: listen.NewInProcess(), ready: make(chan struct{}),
 	}
 	s.draining, s.drain = context.WithCancel(context.Background())
-	if config.StreamsMax == math.MaxUint32 {
-		config.StreamsMax = 0
+	if config.StreamsMax == 0 || config.StreamsMax == math.MaxUint32 { // etcd's two ways to say "no bound"
+		config.StreamsMax = config.Memory.Streams()
 	}
 	s.Server = grpc.NewServer(
 		grpc.Creds(listen.Credentials()), grpc.ForceServerCodecV2(codec{&s.metrics}),
 		grpc.MaxRecvMsgSize(config.RequestBytesMax+framingBytes), grpc.MaxSendMsgSize(math.MaxInt32),
-		grpc.MaxConcurrentStreams(cmp.Or(config.StreamsMax, streamsDefault)),
+		grpc.MaxConcurrentStreams(config.StreamsMax),
 		grpc.KeepaliveParams(config.Keepalive), grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: config.PingsMinTime}),
 		// Workers keep their grown stacks, and fixed windows spare the pings that would size them.
 		grpc.NumStreamWorkers(512), grpc.StaticStreamWindowSize(1<<20), grpc.StaticConnWindowSize(8<<20),
@@ -182,8 +179,8 @@ func (s *Server) admitWrite(ctx context.Context, request *pb.InternalRaftRequest
 	return who, rpctypes.ErrGRPCNoSpace
 }
 
-// read waits for the barrier, unless the read is serializable, and then says who is reading.
-func (s *Server) read(ctx context.Context, serializable bool) (*auth.Policy, auth.Identity, error) {
+// beginRead waits for the barrier, unless the read is serializable, and then says who is reading.
+func (s *Server) beginRead(ctx context.Context, serializable bool) (*auth.Policy, auth.Identity, error) {
 	if !serializable {
 		if err := s.replica.Barrier(ctx); err != nil {
 			return nil, auth.Identity{}, err

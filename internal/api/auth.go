@@ -26,7 +26,7 @@ func propose[Response proto.Message](ctx context.Context, s *Server, request *pb
 
 // lookUp answers from the policy behind the read barrier, where etcd would go through its log.
 func lookUp[Response proto.Message](ctx context.Context, s *Server, answer func(*auth.Policy, auth.Identity) (Response, error)) (response Response, err error) {
-	policy, who, err := s.read(ctx, false)
+	policy, who, err := s.beginRead(ctx, false)
 	if err != nil {
 		return response, err
 	}

@@ -3,13 +3,13 @@ package api
 import (
 	"context"
 	"net"
-	"runtime"
 	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"google.golang.org/grpc/mem"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
 )
 
 // A responseBudget bounds the memory of large responses, from before they are made until their
@@ -97,33 +97,26 @@ func (s *Server) txnCost(r *pb.TxnRequest) (total, dearest int64) {
 	return total, dearest
 }
 
-// whenSent has done called once gRPC has no more use for the message.
-func (m *message) whenSent(done func()) {
-	if earlier := m.sent; earlier != nil {
-		m.sent = func() { earlier(); done() }
-	} else {
-		m.sent = done
+// deleteCost returns about how much memory the answers to deletes hold. It refuses deletes that
+// memory has no room to apply: once in the log, they would kill the member again at each start.
+func (s *Server) deleteCost(deletes ...*pb.DeleteRangeRequest) (cost int64, err error) {
+	const (
+		bytesPerDeletedKey = 400    // its tombstone, its event and its row on the way to the disk
+		keysAlwaysDeleted  = 10_000 // so that a full member can be emptied
+	)
+	var total int64
+	for _, r := range deletes {
+		keys, _ := s.replica.KV.Size(&pb.RangeRequest{Key: r.Key, RangeEnd: r.RangeEnd})
+		total += keys
+		if r.PrevKv {
+			cost += keys * bytesPerKey
+		}
 	}
-}
-
-// buffers hands the message over. The only sign that gRPC is done with one is that it gives a
-// buffer back to its pool, so the last byte is moved into such a buffer.
-func (m *message) buffers() mem.BufferSlice {
-	if m.sent == nil {
-		return m.pieces
+	if total <= keysAlwaysDeleted {
+		return cost, nil
 	}
-	done := sync.OnceFunc(m.sent)
-	const pooledBytesMin = 1<<10 + 1 // gRPC does not pool smaller buffers
-	last := m.pieces[len(m.pieces)-1].ReadOnlyData()
-	end := append(make([]byte, 0, pooledBytesMin), last[len(last)-1])
-	m.pieces[len(m.pieces)-1] = mem.SliceBuffer(last[:len(last)-1])
-	m.pieces = append(m.pieces, mem.NewBuffer(&end, sentHook(done)))
-	runtime.AddCleanup(&end, func(done func()) { done() }, done) // a connection that breaks just drops its buffers
-	return m.pieces
+	if most := max(s.config.Memory.Room()/bytesPerDeletedKey, keysAlwaysDeleted); min(total, s.replica.KV.View().Keys()) > most {
+		return 0, status.Errorf(codes.ResourceExhausted, "etcdserver: too little memory to delete %d keys at once; delete up to %d at a time, and compact in between", total, most)
+	}
+	return cost, nil
 }
-
-type sentHook func()
-
-func (sentHook) Get(length int) *[]byte { return new(make([]byte, length)) }
-
-func (done sentHook) Put(*[]byte) { done() }

@@ -111,7 +111,8 @@ func (g gate) admit(ctx context.Context, rule rule, serializableRange bool) (con
 	case rule.access == anyone || rule.access == perWatch:
 		return ctx, nil
 	}
-	policy, who, err := g.read(ctx, rule.access != anAdmin || rule.local)
+	skipBarrier := rule.access != anAdmin || rule.local
+	policy, who, err := g.beginRead(ctx, skipBarrier)
 	if err != nil || !policy.Enabled() {
 		return ctx, err
 	}

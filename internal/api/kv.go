@@ -62,7 +62,7 @@ func writeMethod[Request any](name string, call func(kvServer, context.Context, 
 }
 
 func (s kvServer) mayRange(ctx context.Context, r *pb.RangeRequest) error {
-	policy, who, err := s.read(ctx, r.Serializable)
+	policy, who, err := s.beginRead(ctx, r.Serializable)
 	if err != nil {
 		return err
 	}
@@ -136,7 +136,13 @@ func (s kvServer) deleteRange(ctx context.Context, r *pb.DeleteRangeRequest, enc
 	if err := checkDelete(r); err != nil {
 		return nil, err
 	}
-	return s.writeKeys(ctx, &pb.InternalRaftRequest{DeleteRange: r}, encoded)
+	cost, err := s.deleteCost(r)
+	if err != nil {
+		return nil, err
+	}
+	return s.responses.within(ctx, cost, func() (*message, error) {
+		return s.writeKeys(ctx, &pb.InternalRaftRequest{DeleteRange: r}, encoded)
+	})
 }
 
 func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest, encoded wire.Write) (*message, error) {
@@ -149,7 +155,11 @@ func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest, encoded wire.Write)
 	if cost-dearest > s.responses.limit {
 		return nil, status.Error(codes.InvalidArgument, "etcdserver: the txn's ranges hold too many keys together; give them limits, or read them one by one")
 	}
-	return s.responses.within(ctx, cost, func() (*message, error) {
+	deletes, err := s.deleteCost(shape.rangeDeletes...)
+	if err != nil {
+		return nil, err
+	}
+	return s.responses.within(ctx, cost+deletes, func() (*message, error) {
 		if shape.writes == 0 {
 			return s.readTxn(ctx, r, shape)
 		}
@@ -158,7 +168,7 @@ func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest, encoded wire.Write)
 }
 
 func (s kvServer) readTxn(ctx context.Context, r *pb.TxnRequest, shape txnShape) (*message, error) {
-	policy, who, err := s.read(ctx, shape.ranges > 0 && shape.serializableRanges == shape.ranges)
+	policy, who, err := s.beginRead(ctx, shape.ranges > 0 && shape.serializableRanges == shape.ranges)
 	if err == nil {
 		err = policy.Txn(who, r, s.replica.Leases.Keys)
 	}

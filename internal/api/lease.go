@@ -127,7 +127,7 @@ func (s leaseServer) LeaseTimeToLive(ctx context.Context, r *pb.LeaseTimeToLiveR
 }
 
 func (s leaseServer) LeaseLeases(ctx context.Context, _ *pb.LeaseLeasesRequest) (*pb.LeaseLeasesResponse, error) {
-	policy, who, err := s.read(ctx, false)
+	policy, who, err := s.beginRead(ctx, false)
 	if err != nil {
 		return nil, err
 	}

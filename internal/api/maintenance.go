@@ -54,7 +54,7 @@ func (s maintenanceServer) Alarm(ctx context.Context, r *pb.AlarmRequest) (*pb.A
 	if !known(pb.AlarmRequest_AlarmAction_name, r.Action) || !known(pb.AlarmType_name, r.Alarm) {
 		return nil, status.Error(codes.InvalidArgument, "etcdserver: unknown alarm action or type")
 	}
-	policy, who, err := s.read(ctx, false)
+	policy, who, err := s.beginRead(ctx, false)
 	if err != nil {
 		return nil, err
 	} else if r.Action == pb.AlarmRequest_GET {

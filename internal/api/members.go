@@ -31,7 +31,7 @@ func checkPeerURLs(raw []string) ([]string, error) {
 }
 
 func (s memberServer) MemberList(ctx context.Context, r *pb.MemberListRequest) (*pb.MemberListResponse, error) {
-	_, _, err := s.read(ctx, !r.Linearizable)
+	_, _, err := s.beginRead(ctx, !r.Linearizable)
 	return &pb.MemberListResponse{Header: s.header(0), Members: protoMembers(s.replica.Cluster().Members)}, err
 }
 

@@ -123,14 +123,7 @@ func (d *Driver) Written() {
 // sealIfIdle follows the last entries with a record that vouches for them, so that damage to
 // them cannot pass for a torn write. The record also carries the commit index and the cut.
 func (d *Driver) sealIfIdle() {
-	if q := &d.journal; d.ticks > q.since+1 && (!q.sealed || q.written != d.hard || q.cut != d.cut()) {
-		d.Seal()
-	}
-}
-
-// Seal queues a record without entries, unless others are waiting.
-func (d *Driver) Seal() {
-	if len(d.journal.queue) == 0 {
+	if q := &d.journal; len(q.queue) == 0 && d.ticks > q.since+1 && (!q.sealed || q.written != d.hard || q.cut != d.cut()) {
 		d.enqueue(job{HardState: d.hard, mustSync: true})
 	}
 }

@@ -41,6 +41,10 @@ func (l Limit) Backlog() int64 { return min(256<<20, l.spare()/8) }
 // Responses returns the budget for responses on their way to clients.
 func (l Limit) Responses() int64 { return min(128<<20, l.spare()/8) }
 
+// Streams returns the default for the calls that one connection may have open. A call whose small
+// answer has not been read holds about 8 KiB, so a client that stops reading holds at most an eighth.
+func (l Limit) Streams() uint32 { return uint32(min(max(l.spare()/8/(8<<10), 1024), 32768)) }
+
 // Recent returns the budget for superseded values.
 func (l Limit) Recent() int64 { return min(16<<20, l.spare()/32) }
 
@@ -49,6 +53,9 @@ func (l Limit) heap() int64 { return max(int64(l)*9/10-32<<20, int64(l)/2) }
 
 // LiveMax returns how much may be live before the collector has too little room to work in.
 func (l Limit) LiveMax() int64 { return l.heap() / 4 * 3 }
+
+// Room returns how much more may be live for a short while.
+func (l Limit) Room() int64 { return l.heap() - Live() }
 
 // Exhausted reports whether more than LiveMax is live.
 func (l Limit) Exhausted() bool { return Live() > l.LiveMax() }

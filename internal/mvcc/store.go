@@ -50,7 +50,7 @@ const versionOverhead = 128
 // NeverCompacted is the compaction revision of a store that has all its history.
 const NeverCompacted wire.Revision = -1
 
-// A View is the store at one revision. It never changes.
+// A View is the store at one revision. It never changes, though its superseded values may move to the archive.
 type View struct {
 	Rev       wire.Revision
 	Compacted wire.Revision

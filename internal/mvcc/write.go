@@ -1,6 +1,8 @@
 package mvcc
 
 import (
+	"slices"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
@@ -89,11 +91,13 @@ func (w *writer) deleteRange(r *pb.DeleteRangeRequest) *DeleteResult {
 	result := &DeleteResult{}
 	var doomed []*index.Cell
 	w.each(r.Key, r.RangeEnd, index.Latest, func(c *index.Cell, v *index.Version) bool {
-		if doomed = append(doomed, c); r.PrevKv {
+		doomed = append(doomed, c)
+		if r.PrevKv {
 			result.Prev = append(result.Prev, v.Data())
 		}
 		return true
 	})
+	w.store.next.recent = slices.Grow(w.store.next.recent, len(doomed))
 	for _, cell := range doomed {
 		w.change(cell, &wire.KeyValue{Key: []byte(cell.Key)})
 	}

@@ -1,19 +1,16 @@
 package replica
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
 	"time"
 
 	"go.etcd.io/raft/v3/raftpb"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/plinthdb/plinth/internal/consensus"
 	"github.com/plinthdb/plinth/internal/machine"
 	"github.com/plinthdb/plinth/internal/store"
-	"github.com/plinthdb/plinth/internal/wal"
 	"github.com/plinthdb/plinth/internal/wire"
 )
 
@@ -45,8 +42,8 @@ func (a *applier) run() {
 			}
 		}
 		if r.KV.NeedsSweep() {
-			behind := r.behind.Load()
-			if batch := r.Sweep(behind.archived()); batch.Purge != nil {
+			behind := r.writeBehind.Load()
+			if batch := r.machine.Sweep(behind.archived()); batch.Purge != nil {
 				behind.queue.put(pendingBatch{Batch: batch})
 			}
 			continue
@@ -54,7 +51,7 @@ func (a *applier) run() {
 		select {
 		case <-a.tasks.wake:
 		case <-idle.C: // what the last writes superseded may leave memory by now
-			r.KV.Publish(r.behind.Load().archived())
+			r.KV.Publish(r.writeBehind.Load().archived())
 		case <-r.ctx.Done():
 		}
 	}
@@ -62,8 +59,8 @@ func (a *applier) run() {
 
 func (a *applier) apply(entries []*raftpb.Entry) {
 	r := a.replica
-	behind, cluster := r.behind.Load(), r.Cluster()
-	batch := r.Apply(entries, machine.Occasion{Now: time.Now(), Archived: behind.archived(), Awaited: r.waiters.has})
+	behind, cluster := r.writeBehind.Load(), r.Cluster()
+	batch := r.machine.Apply(entries, machine.Occasion{Now: time.Now(), Archived: behind.archived(), Awaited: r.waiters.has})
 	if r.Cluster() != cluster {
 		a.hooks.ClusterChanged(r.Cluster())
 	}
@@ -71,7 +68,7 @@ func (a *applier) apply(entries []*raftpb.Entry) {
 		r.loop.calls.put(func() { r.loop.driver.Reconfigure(c.Index, c.Change) })
 	}
 	r.applied.Store(&store.Position{Index: batch.Index, Term: batch.Term})
-	r.progress.fire()
+	r.advanced.fire()
 	for _, out := range batch.Outcomes {
 		r.waiters.finish(out.RequestID, out)
 	}
@@ -94,7 +91,7 @@ func (a *applier) apply(entries []*raftpb.Entry) {
 // install switches to the state store that a snapshot has filled, and that the log now names.
 func (a *applier) install(generation uint64) {
 	r := a.replica
-	old := r.behind.Load()
+	old := r.writeBehind.Load()
 	if err := r.load(generation); err != nil {
 		r.Fail(err)
 		return
@@ -102,7 +99,7 @@ func (a *applier) install(generation uint64) {
 	r.config.Logger.Info("installed a snapshot", "index", r.Applied().Index, "revision", r.KV.View().Rev)
 	a.hooks.ClusterChanged(r.Cluster())
 	a.hooks.KeysChanged()
-	r.progress.fire()
+	r.advanced.fire()
 	r.running.Go(func() {
 		if err := errors.Join(old.close(), r.config.Dir.FS.RemoveAll(r.config.Dir.StatePath(old.generation))); err != nil {
 			r.config.Logger.Warn("cannot remove the replaced state store", "error", err)
@@ -112,39 +109,5 @@ func (a *applier) install(generation uint64) {
 
 // AwaitPurged returns once the rows that a compaction at rev dropped have left the state store.
 func (r *Replica) AwaitPurged(ctx context.Context, rev wire.Revision) error {
-	return r.await(ctx, func() (bool, error) { return wire.Revision(r.behind.Load().purged.Load()) >= rev, nil })
-}
-
-// dropOtherMembers commits the whole log, and after it entries that leave this member as the
-// only voter. The commit index on disk may trail what was acknowledged, so nothing is discarded.
-func (r *Replica) dropOtherMembers(log *wal.Contents) error {
-	last := r.Applied()
-	ids := map[wire.ID]bool{}
-	for _, m := range r.Cluster().Members {
-		ids[m.ID] = true
-	}
-	for _, e := range log.Entries {
-		var change raftpb.ConfChange
-		if e.GetType() == raftpb.EntryConfChange && proto.Unmarshal(e.Data, &change) == nil {
-			ids[wire.ID(change.GetNodeId())] = true
-		}
-		last = store.Position{Index: e.GetIndex(), Term: e.GetTerm()}
-	}
-	if !ids[r.ID()] {
-		return errors.New("--force-new-cluster needs a member that has caught up with its cluster once; use another member's directory")
-	}
-	// Changes that do not apply, such as promoting a voter, are refused and do no harm.
-	entries := []*raftpb.Entry{wire.MemberChange{Member: wire.Member{ID: r.ID()}, IsPromote: true}.Entry(raftpb.ConfChangeAddNode, 0)}
-	for id := range ids {
-		if id != r.ID() {
-			entries = append(entries, wire.MemberChange{Member: wire.Member{ID: id}}.Entry(raftpb.ConfChangeRemoveNode, 0))
-		}
-	}
-	for _, e := range entries {
-		last.Index++
-		e.Index, e.Term = new(last.Index), new(cmp.Or(log.Term, last.Term))
-	}
-	log.Commit, log.Entries = last.Index, append(log.Entries, entries...)
-	r.config.Logger.Warn("forcing a new cluster of this member alone", "commit-index", log.Commit)
-	return r.log.Append(log.State, entries)
+	return r.await(ctx, func() (bool, error) { return wire.Revision(r.writeBehind.Load().purged.Load()) >= rev, nil })
 }

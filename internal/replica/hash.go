@@ -46,7 +46,7 @@ func (r *Replica) Hash(ctx context.Context, rev wire.Revision) (mvcc.Hash, error
 		if err := r.AwaitPurged(ctx, rev); err != nil {
 			return mvcc.Hash{}, err
 		}
-		if hash, ok := r.behind.Load().hashes.at(rev); ok {
+		if hash, ok := r.writeBehind.Load().hashes.at(rev); ok {
 			return hash, nil
 		}
 	}

@@ -46,7 +46,7 @@ func (l *loop) run() {
 	defer r.waiters.failAll(rpctypes.ErrGRPCStopped)
 	for ticked := false; r.ctx.Err() == nil; {
 		// Progress is read before the calls are, which report the changes of membership that it covers.
-		progress := r.behind.Load().progress(r.Applied().Index)
+		progress := r.writeBehind.Load().progress(r.Applied().Index)
 		for _, call := range l.calls.take() {
 			call()
 		}
@@ -57,7 +57,7 @@ func (l *loop) run() {
 		if ticked {
 			l.driver.Tick()
 			r.waiters.expire(r.Status(), &r.config)
-			r.progress.fire()
+			r.advanced.fire()
 		}
 		if !l.driver.Crowded() { // left in the mailbox, they spare the loop a wake-up each
 			l.propose(l.proposals.take())
@@ -153,7 +153,7 @@ func (l *loop) Publish(s consensus.Status) {
 	old := r.status.Swap(&s)
 	if s.Leader != old.Leader || s.NoLeader != old.NoLeader || s.Behind != old.Behind {
 		r.health.fire()
-		r.progress.fire()
+		r.advanced.fire()
 	}
 	if s.Leader != old.Leader && s.Leader != 0 {
 		r.config.Metrics.leaderChanges.Inc()

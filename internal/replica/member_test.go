@@ -152,7 +152,7 @@ func (m *member) compact() {
 // settle waits until the state store is as flushed as it will get.
 func (m *member) settle() {
 	m.t.Helper()
-	m.eventually("it has flushed", func() bool { return m.behind.Load().flushed.Load()+m.config.FlushEntries > m.Applied().Index })
+	m.eventually("it has flushed", func() bool { return m.writeBehind.Load().flushed.Load()+m.config.FlushEntries > m.Applied().Index })
 }
 
 // holds checks every revision that has not been compacted, of which the newest must be at least acked.

@@ -1,10 +1,11 @@
 // Package replica runs one member's copy of the state: it gives the Raft driver, the log, the
-// state machine and the state store a goroutine each, and joins them with queues.
+// state machine and the state store their own goroutines, and joins them with queues.
 //
 //	loop          steps the driver; never waits for anything
 //	log writer    syncs one record at a time
 //	applier       applies committed entries in memory, and answers their proposers
-//	write-behind  copies what has been applied, and is in the log, to the state store
+//	write-behind  copies what has been applied, and is in the log, to the state store; two more
+//	              goroutines flush the store and purge it after a compaction
 package replica
 
 import (
@@ -20,10 +21,13 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/raft/v3/raftpb"
 
+	"github.com/plinthdb/plinth/internal/auth"
 	"github.com/plinthdb/plinth/internal/consensus"
 	"github.com/plinthdb/plinth/internal/datadir"
 	"github.com/plinthdb/plinth/internal/disk"
+	"github.com/plinthdb/plinth/internal/lease"
 	"github.com/plinthdb/plinth/internal/machine"
+	"github.com/plinthdb/plinth/internal/mvcc"
 	"github.com/plinthdb/plinth/internal/store"
 	"github.com/plinthdb/plinth/internal/wal"
 	"github.com/plinthdb/plinth/internal/wire"
@@ -63,20 +67,25 @@ type Hooks struct {
 
 // A Replica is one member's copy of the state.
 type Replica struct {
-	*machine.Machine
-	config Config
+	// These parts of the machine may be read by anyone. Only the applier changes what is replicated.
+	KV     *mvcc.Store
+	Leases *lease.Table
+	Auth   *auth.Store
 
-	loop      loop
-	applier   applier
-	waiters   waiters
-	readers   readers
-	snapshots snapshots
-	log       *wal.Log
-	behind    atomic.Pointer[writeBehind] // replaced when a snapshot is installed
+	machine *machine.Machine
+	config  Config
+
+	loop        loop
+	applier     applier
+	waiters     waiters
+	readers     readers
+	snapshots   snapshots
+	log         *wal.Log
+	writeBehind atomic.Pointer[writeBehind] // replaced when a snapshot is installed
 
 	status   atomic.Pointer[consensus.Status]
 	applied  atomic.Pointer[store.Position] // published in the machine's views
-	progress signal                         // of anything that a caller may wait for, and at least once a tick
+	advanced signal                         // of anything that a caller may wait for, and at least once a tick
 	health   signal                         // of the leader, NoLeader or Behind
 
 	ctx     context.Context // ends when the replica stops or fails
@@ -86,7 +95,8 @@ type Replica struct {
 
 // Open recovers a replica from its data directory. It takes no part in its cluster until Start.
 func Open(config Config) (_ *Replica, err error) {
-	r := &Replica{Machine: machine.New(config.Machine), config: config}
+	m := machine.New(config.Machine)
+	r := &Replica{KV: m.KV, Leases: m.Leases, Auth: m.Auth, machine: m, config: config}
 	r.ctx, r.stop = context.WithCancelCause(context.Background())
 	r.waiters.init(config.Dir.Member, min(config.BacklogBytes/2, pendingBytesMax))
 	r.status.Store(&consensus.Status{})
@@ -104,7 +114,7 @@ func Open(config Config) (_ *Replica, err error) {
 	defer func() {
 		if err != nil {
 			r.stop(err)
-			err = errors.Join(datadir.Explain(err), r.log.Close(), r.behind.Load().close())
+			err = errors.Join(datadir.Explain(err), r.log.Close(), r.writeBehind.Load().close())
 		}
 	}()
 	if err := r.load(contents.Generation); err != nil {
@@ -145,12 +155,12 @@ func (r *Replica) load(generation uint64) error {
 	if err != nil {
 		return err
 	}
-	index, term, err := r.Restore(state.Rows(), state)
+	index, term, err := r.machine.Restore(state.Rows(), state)
 	if err != nil {
 		return errors.Join(fmt.Errorf("load %s: %w", r.config.Dir.StatePath(generation), err), state.Close())
 	}
 	at := store.Position{Index: index, Term: term}
-	r.behind.Store(startWriteBehind(r, state, generation, at))
+	r.writeBehind.Store(startWriteBehind(r, state, generation, at))
 	r.applied.Store(&at)
 	return nil
 }
@@ -169,6 +179,9 @@ func (r *Replica) ID() wire.ID { return r.config.Dir.Member }
 
 // ClusterID returns the cluster's ID.
 func (r *Replica) ClusterID() wire.ID { return r.config.Dir.Cluster }
+
+// Cluster returns the members, version and alarms as of the last applied entry.
+func (r *Replica) Cluster() *machine.Cluster { return r.machine.Cluster() }
 
 // Status returns the Raft driver's status.
 func (r *Replica) Status() *consensus.Status { return r.status.Load() }
@@ -208,7 +221,7 @@ func (r *Replica) Err() error {
 func (r *Replica) Close() (err error) {
 	r.stop(rpctypes.ErrGRPCStopped)
 	r.running.Wait()
-	behind := r.behind.Load()
+	behind := r.writeBehind.Load()
 	if r.Err() == nil {
 		err = errors.Join(r.log.Append(r.loop.logged, nil), behind.finish())
 	}
@@ -218,7 +231,7 @@ func (r *Replica) Close() (err error) {
 // await returns once done is true or has an error. It tries again at each sign of progress.
 func (r *Replica) await(ctx context.Context, done func() (bool, error)) error {
 	for {
-		next := r.progress.next()
+		next := r.advanced.next()
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
@@ -229,60 +242,5 @@ func (r *Replica) await(ctx context.Context, done func() (bool, error)) error {
 		case <-r.ctx.Done():
 			return rpctypes.ErrGRPCStopped
 		}
-	}
-}
-
-// A signal wakes everyone who waits for the next time that something happens.
-type signal struct {
-	mu      sync.Mutex
-	waiting chan struct{} // nil if nobody is
-}
-
-func (s *signal) next() <-chan struct{} {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.waiting == nil {
-		s.waiting = make(chan struct{})
-	}
-	return s.waiting
-}
-
-func (s *signal) fire() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.waiting != nil {
-		close(s.waiting)
-		s.waiting = nil
-	}
-}
-
-// A mailbox is a queue for one reader that never makes a writer wait. Each user says what bounds it.
-type mailbox[T any] struct {
-	mu    sync.Mutex
-	items []T
-	wake  chan struct{} // holds a token if there may be items; several mailboxes may share one
-}
-
-func (m *mailbox[T]) put(item T) {
-	m.mu.Lock()
-	m.items = append(m.items, item)
-	first := len(m.items) == 1
-	m.mu.Unlock()
-	if first {
-		nudge(m.wake)
-	}
-}
-
-func (m *mailbox[T]) take() (items []T) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	items, m.items = m.items, nil
-	return items
-}
-
-func nudge(wake chan struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
 	}
 }

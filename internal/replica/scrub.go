@@ -24,7 +24,7 @@ func (r *Replica) Scrub(ctx context.Context, bytesPerSecond int64) error {
 		err = r.log.Scrub(reader)
 	}
 	if err == nil {
-		err = r.behind.Load().store.Scrub(reader)
+		err = r.writeBehind.Load().store.Scrub(reader)
 	}
 	if errors.Is(err, syscall.EIO) {
 		err = disk.Damaged(r.config.Dir.Home(), "%v", err)

@@ -47,7 +47,7 @@ func (r *Replica) export(ctx context.Context, tokens chan struct{}, use func(pat
 		return ctx.Err()
 	}
 	applied := r.Applied().Index
-	if err := r.await(ctx, func() (bool, error) { return r.behind.Load().stored.Load() >= applied, nil }); err != nil {
+	if err := r.await(ctx, func() (bool, error) { return r.writeBehind.Load().stored.Load() >= applied, nil }); err != nil {
 		return err
 	}
 	file, err := os.CreateTemp(r.config.Dir.ScratchPath(), "out-*.db")
@@ -55,7 +55,7 @@ func (r *Replica) export(ctx context.Context, tokens chan struct{}, use func(pat
 		return err
 	}
 	defer func() { _, _ = file.Close(), os.Remove(file.Name()) }()
-	meta, err := etcdfile.WriteDB(file.Name(), until(ctx, r.behind.Load().store.Rows()))
+	meta, err := etcdfile.WriteDB(file.Name(), until(ctx, r.writeBehind.Load().store.Rows()))
 	if err != nil {
 		return err
 	}
@@ -117,7 +117,7 @@ func (r *Replica) ReceiveSnapshot(ctx context.Context, m *raftpb.Message, body i
 	} else if !wanted {
 		return options.FS.RemoveAll(options.Dir)
 	}
-	return r.await(ctx, func() (bool, error) { return r.behind.Load().generation >= generation, nil })
+	return r.await(ctx, func() (bool, error) { return r.writeBehind.Load().generation >= generation, nil })
 }
 
 func (s *snapshots) build(ctx context.Context, options store.Options, want *raftpb.SnapshotMetadata, body io.Reader) error {

@@ -178,7 +178,7 @@ func (w *writeBehind) purge() error {
 				return err
 			}
 			w.purged.Store(int64(p.Rev))
-			r.progress.fire()
+			r.advanced.fire()
 			r.config.Metrics.purgedVersions.Add(float64(len(p.Rows)))
 			r.config.Logger.Info("finished scheduled compaction", "compact-revision", p.Rev, "took", time.Since(began), "number-of-keys-compacted", len(p.Rows))
 		}

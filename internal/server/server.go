@@ -175,7 +175,7 @@ func (s *Server) assemble(remotes []wire.Member) (err error) {
 	s.watches = watch.NewHub(s.replica.KV, watch.Config{ProgressInterval: cfg.History.WatchProgressInterval, FragmentBytes: cfg.Limits.MaxRequestBytes})
 	s.api, err = api.New(api.Config{
 		Replica: s.replica, Member: s.member, Watches: s.watches, OutOfRoom: s.guard.outOfRoom,
-		QuotaBytes: s.quota(), ResponseBytes: s.options.Memory.Responses(),
+		QuotaBytes: s.quota(), Memory: s.options.Memory,
 		RequestBytesMax: cfg.Limits.MaxRequestBytes, TxnOpsMax: cfg.Limits.MaxTxnOps, StreamsMax: cfg.Limits.MaxConcurrentStreams,
 		BcryptCost: cfg.Auth.BcryptCost, CertNamesUser: cfg.ClientTLS.ClientCertAuth,
 		Keepalive: keepalive.ServerParameters{Time: cfg.Keepalive.Interval, Timeout: cfg.Keepalive.Timeout}, PingsMinTime: cfg.Keepalive.MinTime,

@@ -59,7 +59,7 @@ func (l *lane) write(seq, keepFrom uint64) error {
 			return err
 		}
 	}
-	seal(l.buffer, l.salt, l.offset)
+	setHeaderChecksum(l.buffer, l.salt, l.offset)
 	if _, err := l.file.WriteAt(l.buffer, int64(l.offset)); err != nil {
 		return fmt.Errorf("write %s: %w", l.path(l.head()), err)
 	}

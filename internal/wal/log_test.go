@@ -109,7 +109,7 @@ func (w *writer) fill(records int) {
 	}
 }
 
-func (w *writer) seal() {
+func (w *writer) setHeaderChecksum() {
 	w.append(0)
 	must(w.t, w.log.Close())
 }
@@ -177,7 +177,7 @@ func TestPowerCutAtEveryStep(t *testing.T) {
 			for range 40 {
 				w.step()
 			}
-			w.seal()
+			w.setHeaderChecksum()
 		}) {
 			w.recovers(c)
 		}
@@ -198,14 +198,14 @@ func TestPowerCutAtEveryStepOfTwoLanes(t *testing.T) {
 				return nil
 			}))
 			for _, c := range w.crashes(percents, func() {
-				w.seal()
+				w.setHeaderChecksum()
 				w.open()
 				for i := range 36 {
 					slow.Store(int32(i / 4 % 3))
 					w.step()
 					time.Sleep(time.Duration(w.rng.IntN(600)) * time.Millisecond)
 				}
-				w.seal()
+				w.setHeaderChecksum()
 			}) {
 				w.o.Moved = nil
 				w.recovers(c)
@@ -281,7 +281,7 @@ func TestCutRemovesSegments(t *testing.T) {
 		thaw()
 		w.cut = w.next - 1
 		w.log.Cut(w.cut)
-		w.seal()
+		w.setHeaderChecksum()
 		for _, dir := range []string{first, second} {
 			if left := w.fs.Files(t, dir, ".log"); len(left) > 2 {
 				t.Errorf("left %v", left)
@@ -328,7 +328,7 @@ func TestFailoverAndFailback(t *testing.T) {
 		if !slices.Equal(moves, []string{second, first}) {
 			t.Errorf("moved to %v", moves)
 		}
-		w.seal()
+		w.setHeaderChecksum()
 		w.open()
 	})
 }
@@ -347,7 +347,7 @@ func TestFasterSecondDiskIsNoReasonToMove(t *testing.T) {
 			w.append(0)
 			w.append(1)
 		}
-		w.seal()
+		w.setHeaderChecksum()
 	})
 }
 
@@ -362,7 +362,7 @@ func afterFailover(t *testing.T) (w *writer, earlier *disktest.FS) {
 	w.append(1)
 	w.append(1)
 	thaw()
-	w.seal()
+	w.setHeaderChecksum()
 	return w, earlier
 }
 
@@ -388,7 +388,7 @@ func TestWrongSecondDirectory(t *testing.T) {
 			refused(t, err, c.says)
 		}
 		w.open()
-		w.seal()
+		w.setHeaderChecksum()
 		w.fs.Replace(t, second, earlier, second) // from an earlier run
 		_, _, err := Open(w.o)
 		refused(t, err, second, "old copy")
@@ -411,7 +411,7 @@ func TestPowerCutAtEveryStepOfRetireFailover(t *testing.T) {
 		w.o.FailoverDir = ""
 		w.open()
 		w.fill(3)
-		w.seal()
+		w.setHeaderChecksum()
 		w.o.FailoverDir = second // its old records must not come back
 		w.open()
 	})
@@ -437,7 +437,7 @@ func TestScrubBesideTheWriter(t *testing.T) {
 			}
 			done.Store(true)
 			scrubbing.Wait()
-			w.seal()
+			w.setHeaderChecksum()
 		})
 	}
 }

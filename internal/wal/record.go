@@ -52,7 +52,7 @@ type record struct {
 	entries []*raftpb.Entry // consecutive; they replace any earlier entry from their first index on
 }
 
-// appendTo appends the record, but for its header's checksum, which seal adds.
+// appendTo appends the record, but for its header's checksum, which setHeaderChecksum adds.
 func (r *record) appendTo(b []byte) []byte {
 	start := len(b)
 	b = append(b, make([]byte, recordHeaderBytes)...)
@@ -80,7 +80,7 @@ func headerChecksum(header []byte, salt uint32, offset int) uint32 {
 	return crc32.Update(salt^uint32(offset), castagnoli, header[4:recordHeaderBytes])
 }
 
-func seal(encoded []byte, salt uint32, offset int) {
+func setHeaderChecksum(encoded []byte, salt uint32, offset int) {
 	le.PutUint32(encoded, headerChecksum(encoded, salt, offset))
 }
 

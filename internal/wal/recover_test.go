@@ -20,7 +20,7 @@ func TestFlippedBitInASealedLog(t *testing.T) {
 		w.cut = 4
 		w.log.Cut(w.cut)
 		w.fill(3)
-		w.seal()
+		w.setHeaderChecksum()
 		paths, noticed := w.fs.Files(t, first, ".log"), 0
 		if failover != "" {
 			paths = append(paths, w.fs.Files(t, second, ".log")...)
@@ -84,7 +84,7 @@ func TestTornTailIsAccepted(t *testing.T) {
 func TestDeletedOrShortenedFileIsNoticed(t *testing.T) {
 	w := newWriter(t, 1, "", 512)
 	w.fill(12)
-	w.seal()
+	w.setHeaderChecksum()
 	paths := w.fs.Files(t, first, "")
 	if len(paths) < 5 {
 		t.Fatalf("only %v", paths)
@@ -117,7 +117,7 @@ func FuzzSegment(f *testing.F) {
 		framed := (&record{seq: 1}).appendTo(nil)[:recordHeaderBytes]
 		le.PutUint32(framed[4:], crc32.Checksum(input, castagnoli))
 		le.PutUint64(framed[8:], uint64(len(input)))
-		seal(framed, 1, segmentHeaderBytes)
+		setHeaderChecksum(framed, 1, segmentHeaderBytes)
 		for _, data := range [][]byte{input, slices.Concat(header, input), slices.Concat(header, framed, input)} {
 			fs := vfs.NewMem()
 			must(t, errors.Join(disk.MakeDir(fs, first), disk.WriteFile(fs, first+"/"+segmentName(1), slices.Clone(data)), disk.WriteFile(fs, first+"/head-1", nil)))

@@ -24,14 +24,14 @@ func (s *stream) deliver(w *watcher, changes []*mvcc.Change) error {
 		return nil
 	}
 	if err := w.stillAllowed(); err != nil {
-		return s.cancel(w, Response{Rev: s.hub.store.View().Rev, Reason: err.Error()})
+		return s.cancel(w, Response{Rev: s.hub.keys.View().Rev, Reason: err.Error()})
 	}
 	w.quiet = false
 	events, bytes := s.response.Events[:0], 0
 	for i, c := range changes {
 		event, err := s.event(w, c)
 		if errors.Is(err, rpctypes.ErrGRPCCompacted) {
-			return s.cancel(w, Response{CompactRev: s.hub.store.View().Compacted})
+			return s.cancel(w, Response{CompactRev: s.hub.keys.View().Compacted})
 		} else if err != nil {
 			return err
 		}
@@ -47,7 +47,8 @@ func (s *stream) deliver(w *watcher, changes []*mvcc.Change) error {
 		clear(events)
 		events, bytes = events[:0], 0
 	}
-	if s.response.Events = nil; cap(events) <= responseBytes/eventOverhead {
+	s.response.Events = nil
+	if cap(events) <= responseBytes/eventOverhead {
 		s.response.Events = events
 	}
 	return nil
@@ -56,16 +57,17 @@ func (s *stream) deliver(w *watcher, changes []*mvcc.Change) error {
 func (e Event) size() int { return len(e.KV) + len(e.Prev) + eventOverhead }
 
 func (s *stream) event(w *watcher, c *mvcc.Change) (e Event, err error) {
-	if e.Deleted = !c.New.Live(); e.Deleted { // its row has only the key
+	e.Deleted = !c.New.Live()
+	if e.Deleted { // its row has only the key
 		e.KV = (&wire.KeyValue{Key: []byte(c.Key), Mod: c.New.Rev}).Encode()
 	} else {
-		e.KV, err = s.hub.store.Data(c.New)
+		e.KV, err = s.hub.keys.Data(c.New)
 	}
 	if err != nil || !w.prev || c.New.Rev <= w.noPrevThrough || !replaces(c.New, c.Old) {
 		return e, err
 	}
 	// As in etcd, an event whose old value has been compacted is sent without it.
-	if e.Prev, err = s.hub.store.Data(c.Old); errors.Is(err, rpctypes.ErrGRPCCompacted) {
+	if e.Prev, err = s.hub.keys.Data(c.Old); errors.Is(err, rpctypes.ErrGRPCCompacted) {
 		return e, nil
 	}
 	return e, err
@@ -95,7 +97,7 @@ func (s *stream) fallBehind(w *watcher) {
 	s.hub.Behind.Add(1)
 }
 
-func (s *stream) catchUp(w *watcher) {
+func (s *stream) clearBehind(w *watcher) {
 	if _, behind := s.behind[w]; behind {
 		delete(s.behind, w)
 		s.behindSpans = s.behindSpans.without(w)
@@ -109,7 +111,7 @@ func (s *stream) replay() error {
 	if len(s.behind) == 0 {
 		return nil
 	}
-	h, view := s.hub, s.hub.store.View()
+	h, view := s.hub, s.hub.keys.View()
 	from, fromMemory := index.Latest, false
 	for w := range s.behind {
 		if _, recent := view.Recent(w.next); recent == fromMemory {
@@ -118,7 +120,7 @@ func (s *stream) replay() error {
 			from, fromMemory = w.next, true
 		}
 	}
-	changes, next, err := h.store.Replay(from, replayBytes/min(len(s.behind), 64), func(key string) (wanted bool) {
+	changes, next, err := h.keys.Replay(from, replayBytes/min(len(s.behind), 64), func(key string) (wanted bool) {
 		s.behindSpans.covering(key, func(*watcher) { wanted = true })
 		return wanted
 	})
@@ -139,8 +141,9 @@ func (s *stream) replay() error {
 	}
 	for w := range s.behind {
 		if w.next >= from {
-			if w.next = max(w.next, next); h.joinLocked(w) {
-				s.catchUp(w)
+			w.next = max(w.next, next)
+			if h.joinLocked(w) {
+				s.clearBehind(w)
 			}
 		}
 	}
@@ -148,7 +151,7 @@ func (s *stream) replay() error {
 }
 
 func (s *stream) cancelCompacted() error {
-	view := s.hub.store.View()
+	view := s.hub.keys.View()
 	for w := range s.behind {
 		if _, recent := view.Recent(w.next); !recent && w.next < view.Compacted {
 			if err := s.cancel(w, Response{CompactRev: view.Compacted}); err != nil {

@@ -26,7 +26,7 @@ type Config struct {
 // A Hub serves the watch streams of one member.
 type Hub struct {
 	config Config
-	store  *mvcc.Store
+	keys   *mvcc.Store
 	wake   chan struct{}
 
 	// Counts, for metrics.
@@ -57,11 +57,11 @@ type watcher struct {
 }
 
 // NewHub returns a hub, which delivers nothing until it is Run.
-func NewHub(store *mvcc.Store, config Config) *Hub {
+func NewHub(keys *mvcc.Store, config Config) *Hub {
 	if config.QueueMax == 0 {
 		config.QueueMax = 100_000
 	}
-	return &Hub{config: config, store: store, wake: make(chan struct{}, 1)}
+	return &Hub{config: config, keys: keys, wake: make(chan struct{}, 1)}
 }
 
 // Notify says that the store has published changes. It never blocks.
@@ -101,7 +101,7 @@ func (h *Hub) Spans(visit func(wire.Span)) {
 
 // dispatchLocked brings h.rev up to the store's, and returns the view that it used.
 func (h *Hub) dispatchLocked() *mvcc.View {
-	view := h.store.View()
+	view := h.keys.View()
 	var lagging []*watcher
 	changes, ok := view.Recent(h.rev + 1)
 	if !ok { // a snapshot was installed, or the hub itself has lagged

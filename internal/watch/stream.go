@@ -105,7 +105,7 @@ func (s *stream) handle(r *pb.WatchRequest) error {
 		return s.create(r.CreateRequest)
 	case *pb.WatchRequest_CancelRequest:
 		if w := s.watchers[r.CancelRequest.WatchId]; w != nil {
-			return s.cancel(w, Response{Rev: s.hub.store.View().Rev})
+			return s.cancel(w, Response{Rev: s.hub.keys.View().Rev})
 		}
 	case *pb.WatchRequest_ProgressRequest:
 		return s.tellProgress()
@@ -117,7 +117,7 @@ func (s *stream) create(r *pb.WatchCreateRequest) error {
 	h := s.hub
 	w, err := s.newWatcher(r)
 	if err != nil {
-		return s.client.Send(&Response{Rev: h.store.View().Rev, ID: noWatch, Created: true, Canceled: true, Reason: err.Error()})
+		return s.client.Send(&Response{Rev: h.keys.View().Rev, ID: noWatch, Created: true, Canceled: true, Reason: err.Error()})
 	}
 	s.watchers[w.id] = w
 	h.Watchers.Add(1) // before the view is read, so that no later change goes without a Notify
@@ -194,7 +194,7 @@ func (s *stream) remove(w *watcher) {
 	h.mu.Lock()
 	w.isLive, w.pending, h.live = false, nil, h.live.without(w)
 	h.mu.Unlock()
-	s.catchUp(w)
+	s.clearBehind(w)
 	delete(s.watchers, w.id)
 	h.Watchers.Add(-1)
 }
