@@ -15,10 +15,8 @@ func TestImportsFollowTheArchitecturePage(t *testing.T) {
 		t.Fatal(err)
 	}
 	layers := map[string]int{}
-	for row, cell := range regexp.MustCompile("(?m)^\\| `[a-z`, ]+\\|").FindAllString(string(page), -1) {
-		for _, name := range regexp.MustCompile("[a-z]+").FindAllString(cell, -1) {
-			layers[name] = row + 1
-		}
+	for _, row := range regexp.MustCompile("(?m)^\\| ([1-9]) \\| `([a-z]+)` \\|").FindAllStringSubmatch(string(page), -1) {
+		layers[row[2]] = int(row[1][0] - '0')
 	}
 	entries, err := os.ReadDir(".")
 	if err != nil {

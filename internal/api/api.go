@@ -51,7 +51,6 @@ type Config struct {
 
 	Logger           *slog.Logger
 	Registerer       prometheus.Registerer
-	Gatherer         prometheus.Gatherer
 	ExtensiveMetrics bool
 }
 

@@ -61,7 +61,8 @@ func (b *responseBudget) claim(ctx context.Context, cost int64) (release func(),
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		b.held -= cost
-		if b.byConnection[connection] -= cost; b.byConnection[connection] == 0 {
+		b.byConnection[connection] -= cost
+		if b.byConnection[connection] == 0 {
 			delete(b.byConnection, connection)
 		}
 	}, nil

@@ -25,7 +25,8 @@ type knownCaller struct {
 
 // caller returns the current policy, and who is calling under it.
 func (s *Server) caller(ctx context.Context) (policy *auth.Policy, who auth.Identity, err error) {
-	if policy = s.replica.Auth.Policy(); !policy.Enabled() {
+	policy = s.replica.Auth.Policy()
+	if !policy.Enabled() {
 		return policy, who, nil
 	}
 	if known, ok := ctx.Value(callerKey{}).(knownCaller); ok && known.policy == policy {

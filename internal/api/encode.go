@@ -55,7 +55,8 @@ func (s *Server) encodeResult(result mvcc.Result) *message {
 func sizeResult(result mvcc.Result, h header) (size, keys int) {
 	switch r := result.(type) {
 	case *mvcc.RangeResult:
-		if size = sizeKeyValues(r.KVs) + wire.SizeInt(number(r.More)) + wire.SizeInt(r.Count); r.Rev != 0 {
+		size = sizeKeyValues(r.KVs) + wire.SizeInt(number(r.More)) + wire.SizeInt(r.Count)
+		if r.Rev != 0 {
 			size += wire.SizeMessage(h.at(r.Rev).size())
 		}
 		return size, len(r.KVs)

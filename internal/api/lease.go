@@ -57,7 +57,8 @@ func (s leaseServer) LeaseKeepAlive(stream pb.Lease_LeaseKeepAliveServer) error 
 		}
 		select {
 		case r := <-intake:
-			if underWay++; underWay == 1 {
+			underWay++
+			if underWay == 1 {
 				overtake = time.After(overtakeAfter)
 			}
 			go func() {
@@ -70,14 +71,16 @@ func (s leaseServer) LeaseKeepAlive(stream pb.Lease_LeaseKeepAliveServer) error 
 		case <-overtake:
 			overtake = nil
 		case r := <-renewed:
-			if underWay, overtake = underWay-1, nil; r.err == nil {
+			underWay, overtake = underWay-1, nil
+			if r.err == nil {
 				r.err = stream.Send(r.response)
 			}
 			if r.err != nil {
 				return r.err
 			}
 		case err := <-ended:
-			if requests = nil; !errors.Is(err, io.EOF) {
+			requests = nil
+			if !errors.Is(err, io.EOF) {
 				return err
 			}
 		case <-ctx.Done():

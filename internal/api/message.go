@@ -128,7 +128,8 @@ func (m *message) keyValue(field protowire.Number, data []byte) {
 		m.endPiece()
 		m.tail = make([]byte, 0, smallBytes)
 	}
-	if m.open(field, len(data)); !m.refers || len(data) < referBytes {
+	m.open(field, len(data))
+	if !m.refers || len(data) < referBytes {
 		m.tail = append(m.tail, data...)
 		return
 	}

@@ -18,13 +18,8 @@ type usageServer struct {
 func (s usageServer) Report(context.Context, *usagepb.ReportRequest) (*usagepb.ReportResponse, error) {
 	report := s.usage.Report(s.replica.KV.View(), s.config.Watches)
 	report.BacklogBytes = s.replica.Status().BacklogBytes
-	families, err := s.config.Gatherer.Gather()
-	for _, family := range families {
-		if family.GetName() == "etcd_disk_wal_fsync_duration_seconds" {
-			syncs := family.Metric[0].Histogram
-			report.Syncs, report.SyncSeconds = syncs.GetSampleCount(), syncs.GetSampleSum()
-		}
-	}
+	var err error
+	report.Syncs, report.SyncSeconds, err = s.replica.LogSyncs()
 	return report, err
 }
 

@@ -55,7 +55,8 @@ func (c watchClient) Permit(r *pb.WatchCreateRequest) (stillAllowed func() error
 	}
 	return func() error {
 		if now := c.server.replica.Auth.Policy(); now != policy {
-			if policy = now; now.Read(now.Identity(user), r.Key, r.RangeEnd) != nil {
+			policy = now
+			if now.Read(now.Identity(user), r.Key, r.RangeEnd) != nil {
 				return rpctypes.ErrGRPCPermissionDenied
 			}
 		}

@@ -98,7 +98,8 @@ func (d *Driver) submitProposals() {
 			return false
 		}
 		size := entriesBytes(p.Entries)
-		if q.heldBytes -= size; err != nil {
+		q.heldBytes -= size
+		if err != nil {
 			p.refuse(err)
 			return true
 		}

@@ -25,9 +25,6 @@ type Reserve struct {
 // NewReserve returns the reserve of the disk that holds dir. The first Check makes its file.
 func NewReserve(fs FS, dir string) *Reserve { return &Reserve{fs: fs, dir: dir} }
 
-// Dir returns the directory that the reserve is in.
-func (r *Reserve) Dir() string { return r.dir }
-
 // Full reports whether the disk is too full for the store to grow. It touches no disk.
 func (r *Reserve) Full() bool { return r.full.Load() }
 

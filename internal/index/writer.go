@@ -130,7 +130,8 @@ func (w *Writer) split(parent *node, i int) {
 func (w *Writer) Compact(rev wire.Revision, from string, limit int, dropped func(*Version)) (next string, more bool) {
 	var empty []string
 	w.root.eachCell(from, func(c *Cell) bool {
-		if limit--; limit < 0 {
+		limit--
+		if limit < 0 {
 			next, more = c.Key, true
 		} else if c.trim(rev, dropped) {
 			empty = append(empty, c.Key)

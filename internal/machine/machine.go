@@ -80,7 +80,8 @@ func (b *Batch) Rows(yield func(wire.Row) bool) {
 	}
 	var key []byte
 	for _, c := range b.Changes {
-		if key = c.New.RowKey().Append(key[:0]); !yield(wire.Row{Bucket: wire.BucketKey, Key: key, Value: c.New.Data()}) {
+		key = c.New.RowKey().Append(key[:0])
+		if !yield(wire.Row{Bucket: wire.BucketKey, Key: key, Value: c.New.Data()}) {
 			return
 		}
 	}

@@ -37,7 +37,8 @@ func (p *Purge) Hash(archive Archive) (hash Hash, ok bool, err error) {
 		if len(dropped) > 0 && dropped[0] == at {
 			dropped, live = dropped[1:], false
 		}
-		if anyLive = anyLive || live; live || at.Rev > p.previous {
+		anyLive = anyLive || live
+		if live || at.Rev > p.previous {
 			key = at.Append(key[:0])
 			hash.Sum = crc32.Update(crc32.Update(hash.Sum, castagnoli, key), castagnoli, value)
 		}

@@ -47,7 +47,8 @@ func replayRecent(recent []Change, bytesMax int, wanted func(string) bool) (chan
 		if bytesMax <= 0 && c.New.Sub == 0 {
 			return changes, c.New.Rev
 		}
-		if bytesMax -= c.New.Size(); wanted(c.Key) {
+		bytesMax -= c.New.Size()
+		if wanted(c.Key) {
 			changes = append(changes, c)
 		}
 	}

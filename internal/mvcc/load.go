@@ -35,7 +35,8 @@ func (l *Loader) Add(row wire.Row) error {
 		return fmt.Errorf("revision %d: %w", at.Rev, err)
 	}
 	// A restore that bumps the revision leaves an empty row, which etcd indexes as a live empty key.
-	if kv.Version = max(kv.Version, 1); at.Tombstone {
+	kv.Version = max(kv.Version, 1)
+	if at.Tombstone {
 		kv.Version = 0
 	}
 	cell := l.index.Get(string(kv.Key))

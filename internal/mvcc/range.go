@@ -91,7 +91,8 @@ func (s *Store) Size(r *pb.RangeRequest) (keys, fetchedBytes int64) {
 		return 0, 0
 	}
 	span := wire.SpanOf(r.Key, r.RangeEnd)
-	if keys = rd.count(span, rev); r.Limit > 0 && inKeyOrder(r) {
+	keys = rd.count(span, rev)
+	if r.Limit > 0 && inKeyOrder(r) {
 		keys = min(keys, r.Limit)
 	}
 	if left := keys; rev+1 < view.recentFrom && (!r.KeysOnly || r.SortTarget == pb.RangeRequest_VALUE) {
@@ -224,7 +225,8 @@ func (r *RangeResult) sort() (err error) {
 		rows, r.KVs, r.More = rows[:limit], r.KVs[:limit], true
 	}
 	for i, row := range rows {
-		if r.KVs[i] = row.data; r.request.KeysOnly && len(row.Value) > 0 {
+		r.KVs[i] = row.data
+		if r.request.KeysOnly && len(row.Value) > 0 {
 			row.Value = nil
 			r.KVs[i] = row.Encode()
 		}
@@ -276,11 +278,13 @@ func (s *Store) RangeStream(r *pb.RangeRequest, chunkBytes int, send func(*Range
 			return err
 		}
 		if first == nil {
-			if first = chunk; rest.Revision <= 0 {
+			first = chunk
+			if rest.Revision <= 0 {
 				rest.Revision = int64(chunk.Rev)
 			}
 		}
-		if rest.Limit -= int64(len(chunk.KVs)); !chunk.More || r.Limit > 0 && rest.Limit == 0 {
+		rest.Limit -= int64(len(chunk.KVs))
+		if !chunk.More || r.Limit > 0 && rest.Limit == 0 {
 			return send(&RangeResult{Rev: first.Rev, KVs: chunk.KVs, Count: first.Count, More: chunk.More})
 		}
 		if err := send(&RangeResult{KVs: chunk.KVs}); err != nil {

@@ -185,7 +185,8 @@ func (l *loop) writeLog() {
 		}
 		l.calls.put(written)
 		took := time.Since(began)
-		if r.config.Metrics.logSync.Observe(took.Seconds()); took > slowSync {
+		r.config.Metrics.logSync.Observe(took.Seconds())
+		if took > slowSync {
 			r.config.Logger.Warn("slow fdatasync", "took", took, "expected-duration", slowSync)
 		}
 	}

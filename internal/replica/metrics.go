@@ -3,6 +3,7 @@ package replica
 import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	dto "github.com/prometheus/client_model/go"
 
 	"github.com/plinthdb/plinth/internal/mvcc"
 )
@@ -34,6 +35,13 @@ func NewMetrics(registerer prometheus.Registerer) *Metrics {
 		logSync:         seconds("etcd_disk_wal_fsync_duration_seconds", "Time to write and sync one record of the log."),
 		stateFlush:      seconds("etcd_disk_backend_commit_duration_seconds", "Time to flush the state store. No request waits for it."),
 	}
+}
+
+// LogSyncs returns how many records the log has synced, and how long they took together.
+func (r *Replica) LogSyncs() (count uint64, seconds float64, err error) {
+	var m dto.Metric
+	err = r.config.Metrics.logSync.Write(&m)
+	return m.Histogram.GetSampleCount(), m.Histogram.GetSampleSum(), err
 }
 
 func (m *Metrics) count(changes []mvcc.Change) {

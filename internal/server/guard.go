@@ -144,7 +144,8 @@ func (g *guard) watchStalls(ctx context.Context, pendingWrites func() int, reads
 		slow := map[string]bool{}
 		for _, call := range g.fs.Calls() {
 			if name := diskOf(call.Path); time.Since(call.Began) > lookEvery {
-				if slow[name] = true; stalls[name] == nil {
+				slow[name] = true
+				if stalls[name] == nil {
 					stalls[name] = &stall{Call: call, readsBefore: reads()}
 				}
 				if time.Since(call.Began) > stallAfter && !reported[name] {
@@ -155,7 +156,8 @@ func (g *guard) watchStalls(ctx context.Context, pendingWrites func() int, reads
 			}
 		}
 		for name, s := range stalls {
-			if s.writes = max(s.writes, pendingWrites()); slow[name] {
+			s.writes = max(s.writes, pendingWrites())
+			if slow[name] {
 				continue
 			}
 			if took := time.Since(s.Began); reported[name] {

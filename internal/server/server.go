@@ -180,7 +180,7 @@ func (s *Server) assemble(remotes []wire.Member) (err error) {
 		BcryptCost: cfg.Auth.BcryptCost, CertNamesUser: cfg.ClientTLS.ClientCertAuth,
 		Keepalive: keepalive.ServerParameters{Time: cfg.Keepalive.Interval, Timeout: cfg.Keepalive.Timeout}, PingsMinTime: cfg.Keepalive.MinTime,
 		SlowApply: cfg.Slow.Apply, SlowCall: cfg.Slow.Unary,
-		Logger: s.log, Registerer: s.registry, Gatherer: s.registry, ExtensiveMetrics: cfg.HTTP.ExtensiveMetrics,
+		Logger: s.log, Registerer: s.registry, ExtensiveMetrics: cfg.HTTP.ExtensiveMetrics,
 	})
 	if err != nil {
 		return err

@@ -107,7 +107,8 @@ func checkManifest(reader disk.FS, dir string, running bool) error {
 	offset := 0
 	end, valid := chunkAt(data, offset)
 	for ; valid; end, valid = chunkAt(data, offset) {
-		if offset = end; manifestBlockBytes-offset%manifestBlockBytes < chunkHeaderBytes {
+		offset = end
+		if manifestBlockBytes-offset%manifestBlockBytes < chunkHeaderBytes {
 			offset += manifestBlockBytes - offset%manifestBlockBytes
 		}
 	}
@@ -124,10 +125,12 @@ func checkManifest(reader disk.FS, dir string, running bool) error {
 }
 
 func chunkAt(data []byte, offset int) (end int, valid bool) {
-	if end = offset + chunkHeaderBytes; end > len(data) {
+	end = offset + chunkHeaderBytes
+	if end > len(data) {
 		return end, false
 	}
-	if end += int(binary.LittleEndian.Uint16(data[offset+4:])); end > len(data) {
+	end += int(binary.LittleEndian.Uint16(data[offset+4:]))
+	if end > len(data) {
 		return end, false
 	}
 	sum := bits.RotateLeft32(crc32.Checksum(data[offset+6:end], castagnoli), -15) + 0xa282ead8

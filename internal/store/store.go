@@ -159,7 +159,8 @@ func Create(o Options, rows wire.Rows) (err error) {
 		if err != nil {
 			return err
 		}
-		if batch.Add(row); batch.Bytes() >= BatchBytesMax {
+		batch.Add(row)
+		if batch.Bytes() >= BatchBytesMax {
 			if err := batch.commit(); err != nil {
 				return err
 			}

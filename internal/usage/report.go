@@ -51,7 +51,8 @@ func (m *Meter) Report(keys Keys, watchers Watchers) *usagepb.ReportResponse {
 			if len(idle) == 2*prefixesMax {
 				idle.keepLargest(report.Other)
 			}
-			if row = busy[prefix]; row == nil {
+			row = busy[prefix]
+			if row == nil {
 				row = idle.row(prefix)
 			}
 		}
@@ -80,7 +81,8 @@ func (m *Meter) requests() (*usagepb.ReportResponse, table) {
 	if m.expiry == nil {
 		m.expiry = time.AfterFunc(Linger, m.expire)
 	}
-	if m.expiry.Reset(Linger); m.counts == nil {
+	m.expiry.Reset(Linger)
+	if m.counts == nil {
 		m.beginEpochLocked()
 	}
 	rows := table{}

@@ -115,7 +115,8 @@ func subject(r *pb.TxnRequest) (read []byte, writes bool) {
 			case *pb.RequestOp_RequestRange:
 				key = op.RequestRange.GetKey()
 			case *pb.RequestOp_RequestTxn:
-				if key, writes = subject(op.RequestTxn); writes {
+				key, writes = subject(op.RequestTxn)
+				if writes {
 					return key, true
 				}
 			}
@@ -139,7 +140,8 @@ func (m *Meter) count(key []byte, add requests) {
 	defer m.mu.Unlock()
 	c := m.counts[string(prefix)]
 	if c == nil {
-		if c = &m.other; m.counts != nil && len(m.counts) < prefixesMax {
+		c = &m.other
+		if m.counts != nil && len(m.counts) < prefixesMax {
 			c = &requests{}
 			m.counts[string(prefix)] = c
 		}

@@ -88,7 +88,7 @@ func (l *Log) recover(settle bool) (contents Contents, err error) {
 		}
 		want++
 		l.mark(&r)
-		if contents.Entries, err = Extend(contents.Entries, r.entries); err != nil {
+		if contents.Entries, err = extend(contents.Entries, r.entries); err != nil {
 			return contents, disk.Damaged(dir, "record %d: %v", r.seq, err)
 		}
 	}
@@ -96,8 +96,8 @@ func (l *Log) recover(settle bool) (contents Contents, err error) {
 	return contents, nil
 }
 
-// Extend appends entries to log, in place of any that they overlap or precede.
-func Extend(log, entries []*raftpb.Entry) ([]*raftpb.Entry, error) {
+// extend appends entries to log, in place of any that they overlap or precede.
+func extend(log, entries []*raftpb.Entry) ([]*raftpb.Entry, error) {
 	if len(log) == 0 || len(entries) == 0 {
 		return append(log, entries...), nil
 	}

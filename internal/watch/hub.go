@@ -143,7 +143,8 @@ func (w *watcher) endsWithin(rev wire.Revision) bool {
 func (w *watcher) enqueueLocked(c *mvcc.Change) {
 	s := w.stream
 	if len(w.pending) == 0 {
-		if s.due = append(s.due, w); len(s.due) == 1 {
+		s.due = append(s.due, w)
+		if len(s.due) == 1 {
 			nudge(s.wake)
 		}
 	}
@@ -153,7 +154,8 @@ func (w *watcher) enqueueLocked(c *mvcc.Change) {
 
 // joinLocked makes w live if nothing that it wants has been dispatched without it.
 func (h *Hub) joinLocked(w *watcher) bool {
-	if w.isLive = w.next > h.rev; w.isLive {
+	w.isLive = w.next > h.rev
+	if w.isLive {
 		h.live = h.live.with(w)
 	}
 	return w.isLive

@@ -126,7 +126,8 @@ func (s *stream) create(r *pb.WatchCreateRequest) error {
 	view := h.dispatchLocked()
 	h.serial++
 	w.serial, w.noPrevThrough = h.serial, view.Compacted
-	if w.next = w.start; w.start == 0 {
+	w.next = w.start
+	if w.start == 0 {
 		w.next = view.Rev + 1
 	}
 	live := h.joinLocked(w)
