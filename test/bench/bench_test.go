@@ -43,8 +43,8 @@ func both[T any](b *testing.B, measure func(binary string) T) pair[T] {
 }
 
 // newCluster returns members that have yet to be started.
-func newCluster(b *testing.B, binary string, members int) *harness.Cluster {
-	options := harness.Options{TLS: *useTLS, Flags: []string{"--quota-backend-bytes=68719476736"}}
+func newCluster(b *testing.B, binary string, members int, flags ...string) *harness.Cluster {
+	options := harness.Options{TLS: *useTLS, Flags: append(flags, "--quota-backend-bytes=68719476736")}
 	return harness.New(b, options, slices.Repeat([]string{binary}, members)...)
 }
 

@@ -26,6 +26,7 @@ import (
 
 var (
 	largeGiB = flag.Float64("gib", 10, "live data in the large store")
+	catchUp  = flag.Bool("catch-up", true, "add a second member to the large store, which needs as much memory again")
 	churnFor = flag.Duration("churn", 30*time.Minute, "length of the churn")
 )
 
@@ -159,7 +160,6 @@ func diskMiB(m *harness.Member) (total float64) {
 	return total
 }
 
-// BenchmarkGrowthLargeStore needs memory for the store twice over, for the member that catches up.
 func BenchmarkGrowthLargeStore(b *testing.B) {
 	defer func(was int) { *valueSize = was }(*valueSize)
 	*valueSize = 8 << 10
@@ -190,6 +190,9 @@ func BenchmarkGrowthLargeStore(b *testing.B) {
 			b.Fatal(err)
 		}
 	})
+	if !*catchUp {
+		return
+	}
 	timed("catch-up of a new member", func() {
 		learner := c.Add(harness.Server(b))
 		added, err := m.MemberAdd(background, &pb.MemberAddRequest{PeerURLs: []string{learner.PeerURL}, IsLearner: true})

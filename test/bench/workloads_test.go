@@ -21,6 +21,9 @@ import (
 // The numbers of RangeResponse.kvs and WatchResponse.events.
 const kvsField, eventsField = 2, 11
 
+// pageKeys is the limit with which Kubernetes lists.
+const pageKeys = 500
+
 // connections returns four clients a member, for the workload's clients to share.
 func connections(c *harness.Cluster) (kvs []pb.KVClient) {
 	for range 4 {
@@ -74,7 +77,6 @@ func updates(b *testing.B, c *harness.Cluster, clients int) step {
 
 // lists pages through every key at one revision, which later writes have already left behind.
 func lists(b *testing.B, c *harness.Cluster, clients int) step {
-	const limit = 500
 	m := c.Members[0]
 	revision := loadPods(b, m, *keys)
 	loadPods(b, m, *keys/100)
@@ -90,13 +92,13 @@ func lists(b *testing.B, c *harness.Cluster, clients int) step {
 			*at = cursor{podsFrom, *keys}
 		}
 		page := &tally{field: kvsField}
-		request := &pb.RangeRequest{Key: at.key, RangeEnd: podsTo, Limit: limit, Revision: revision}
+		request := &pb.RangeRequest{Key: at.key, RangeEnd: podsTo, Limit: pageKeys, Revision: revision}
 		err := conn.Invoke(background, pb.KV_Range_FullMethodName, request, page, grpc.ForceCodecV2(tallyCodec{}))
 		last, rest := &mvccpb.KeyValue{}, &pb.RangeResponse{}
 		if err = errors.Join(err, proto.Unmarshal(page.last, last), proto.Unmarshal(page.rest, rest)); err != nil {
 			return 0, err
 		}
-		if page.count != min(limit, at.left) || rest.Count != int64(at.left) || len(last.Value) != *valueSize || last.ModRevision > revision {
+		if page.count != min(pageKeys, at.left) || rest.Count != int64(at.left) || len(last.Value) != *valueSize || last.ModRevision > revision {
 			return 0, fmt.Errorf("a page had %d keys and count %d with %d left", page.count, rest.Count, at.left)
 		}
 		*at = cursor{append(last.Key, 0), at.left - page.count}
