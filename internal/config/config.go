@@ -60,12 +60,11 @@ type Member struct {
 
 // Listen says where connections are accepted. See Address and IsTLS.
 type Listen struct {
-	Client       []url.URL
-	ClientHTTP   []url.URL // if any, Client serves only gRPC
-	Peer         []url.URL
-	Metrics      []url.URL
-	ReuseAddress bool
-	ReusePort    bool
+	Client     []url.URL
+	ClientHTTP []url.URL // if any, Client serves only gRPC
+	Peer       []url.URL
+	Metrics    []url.URL
+	ReusePort  bool
 }
 
 // Advertise holds the URLs, sorted, by which others reach this member.
@@ -139,7 +138,7 @@ type Limits struct {
 	MaxConnections       int
 }
 
-// Keepalive holds gRPC's ping settings. Zero turns one off.
+// Keepalive holds gRPC's ping settings. gRPC takes a zero for its own default.
 type Keepalive struct {
 	MinTime  time.Duration
 	Interval time.Duration

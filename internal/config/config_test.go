@@ -275,3 +275,30 @@ func TestSecretsStayHidden(t *testing.T) {
 	}
 	wantEqual(t, mustParse(t, "ETCD_ROOT_PASSWORD=hunter2").Warnings, []string{"unrecognized environment variable ETCD_ROOT_PASSWORD"})
 }
+
+func TestZeroKeepaliveSelectsBothDefaults(t *testing.T) {
+	for _, line := range []string{
+		"--grpc-keepalive-interval=0 --grpc-keepalive-timeout=1s",
+		"--grpc-keepalive-interval=1s --grpc-keepalive-timeout=0",
+	} {
+		c := mustParse(t, line)
+		wantEqual(t, c.Keepalive, Keepalive{MinTime: 5 * time.Second})
+		wantWarning(t, c, "does not turn pings off")
+	}
+	c := mustParse(t, "--grpc-keepalive-interval=1s --grpc-keepalive-timeout=2s")
+	wantEqual(t, c.Keepalive, Keepalive{5 * time.Second, time.Second, 2 * time.Second})
+	wantEqual(t, c.Warnings, nil)
+}
+
+func TestFlagsWithoutEffectSaySo(t *testing.T) {
+	file := writeFile(t, "socket-options: {reuse-address: true}\nclient-transport-security: {client-cert-file: a, client-key-file: b}\n")
+	for _, line := range []string{"--socket-reuse-address --client-cert-file=a --client-key-file=b", "--config-file=" + file} {
+		c := mustParse(t, line)
+		for _, name := range []string{"socket-reuse-address", "client-cert-file", "client-key-file"} {
+			wantWarning(t, c, "--"+name+" has no effect")
+		}
+	}
+	c := mustParse(t, "--peer-client-cert-file=a --peer-client-key-file=b")
+	wantEqual(t, []string{c.PeerTLS.ClientCertFile, c.PeerTLS.ClientKeyFile}, []string{"a", "b"})
+	wantEqual(t, c.Warnings, nil)
+}

@@ -47,6 +47,11 @@ func (d *draft) finish() error {
 		d.warn("--watch-progress-notify-interval is raised from %v to its minimum of %v", h.WatchProgressInterval, minWatchProgress)
 		h.WatchProgressInterval = minWatchProgress
 	}
+	if k := &d.Keepalive; k.Interval == 0 || k.Timeout == 0 {
+		// etcd's help says that 0 turns pings off, but it then leaves both to gRPC.
+		k.Interval, k.Timeout = 0, 0
+		d.warn("a --grpc-keepalive-interval or --grpc-keepalive-timeout of 0 does not turn pings off: as in etcd, they are then 2h and 20s")
+	}
 
 	v := &d.Discovery
 	if v.Password == "" {

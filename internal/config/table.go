@@ -94,7 +94,6 @@ func table(d *draft) []group {
 			opt("listen-metrics-urls", urls(&d.Listen.Metrics), "", "Where else to serve metrics and health checks."),
 			opt("advertise-client-urls", urls(&d.Advertise.Client), "http://localhost:2379", "URLs by which clients reach this member. Required with `--listen-client-urls`."),
 			opt("initial-advertise-peer-urls", urls(&d.Advertise.Peer), "http://localhost:2380", "URLs by which other members reach this one."),
-			opt("socket-reuse-address", boolean(&d.Listen.ReuseAddress), "false", "Set SO_REUSEADDR on listeners.").at("socket-options.reuse-address"),
 			opt("socket-reuse-port", boolean(&d.Listen.ReusePort), "false", "Set SO_REUSEPORT on listeners.").at("socket-options.reuse-port"),
 		),
 		section("Cluster", 0,
@@ -114,6 +113,8 @@ func table(d *draft) []group {
 			opt("client-cert-allowed-hostname", list(&d.ClientTLS.AllowedHostnames), "", "Admit only certificates valid for one of these hosts.").at("client-transport-security.allowed-hostname"),
 		)...),
 		section("Peer TLS", security, append(tlsOptions(&d.PeerTLS, "peer-", "peer-transport-security.", "peers"),
+			opt("peer-client-cert-file", path(&d.PeerTLS.ClientCertFile), "", "Certificate shown instead of `--peer-cert-file` when this member dials.").at("peer-transport-security.client-cert-file"),
+			opt("peer-client-key-file", path(&d.PeerTLS.ClientKeyFile), "", "Its private key.").at("peer-transport-security.client-key-file"),
 			opt("peer-crl-file", path(&d.PeerTLS.CRLFile), "", "Revocation list for peers' certificates, DER or PEM.").at("peer-transport-security.crl-file"),
 			opt("peer-cert-allowed-cn", list(&d.PeerTLS.AllowedCNs), "", "Admit only certificates with one of these common names.").at("peer-transport-security.allowed-cn"),
 			opt("peer-cert-allowed-hostname", list(&d.PeerTLS.AllowedHostnames), "", "Admit only certificates valid for one of these hosts.").at("peer-transport-security.allowed-hostname"),
@@ -140,9 +141,9 @@ func table(d *draft) []group {
 			opt("max-txn-ops", number(&d.Limits.MaxTxnOps, 1, math.MaxInt), "128", "Most operations in a transaction."),
 			opt("max-concurrent-streams", number(&d.Limits.MaxConcurrentStreams, 0, math.MaxUint32), "4294967295", "Most open streams on one client connection."),
 			opt("max-connections", number(&d.Limits.MaxConnections, 1, math.MaxInt32), "16384", "Most client connections at once. Plinth only."),
-			opt("grpc-keepalive-min-time", duration(&d.Keepalive.MinTime), "5s", "Shortest time allowed between a client's pings."),
-			opt("grpc-keepalive-interval", duration(&d.Keepalive.Interval), "2h", "Idle time after which the server pings a client. 0 turns pings off."),
-			opt("grpc-keepalive-timeout", duration(&d.Keepalive.Timeout), "20s", "How long a ping may go unanswered. 0 turns pings off."),
+			opt("grpc-keepalive-min-time", duration(&d.Keepalive.MinTime), "5s", "Shortest time allowed between a client's pings. As in etcd, 0 means 5m."),
+			opt("grpc-keepalive-interval", duration(&d.Keepalive.Interval), "2h", "Idle time after which the server pings a client. As in etcd, 0 here or in the timeout selects the defaults of both."),
+			opt("grpc-keepalive-timeout", duration(&d.Keepalive.Timeout), "20s", "How long a ping may go unanswered."),
 		),
 		section("History", 0,
 			opt("auto-compaction-mode", choice(&d.byRevision, map[string]bool{"": false, "periodic": false, "revision": true}), "periodic", "`periodic` keeps a span of time; `revision` keeps a number of revisions."),
@@ -193,8 +194,6 @@ func tlsOptions(s *certs.Settings, flagPrefix, keyPrefix, who string) []option {
 	options := []option{
 		opt("cert-file", path(&s.CertFile), "", "Certificate shown to "+who+"."),
 		opt("key-file", path(&s.KeyFile), "", "Its private key."),
-		opt("client-cert-file", path(&s.ClientCertFile), "", "Certificate shown instead when this member dials."),
-		opt("client-key-file", path(&s.ClientKeyFile), "", "Its private key."),
 		opt("trusted-ca-file", path(&s.TrustedCAFile), "", "CA bundle. If set, "+who+" must show a certificate that it vouches for."),
 		opt("client-cert-auth", boolean(&s.ClientCertAuth), "false", "Authenticate "+who+" by their certificates."),
 		opt("auto-tls", boolean(&s.AutoTLS), "false", "If no certificate is given, make a self-signed one."),
@@ -233,12 +232,16 @@ func ignoredOptions() []option {
 		storage = "tunes etcd's storage engine and has no effect."
 		tracing = "has no effect: Plinth exports no traces."
 		leases  = "has no effect: Plinth always keeps leases' remaining time."
+		gateway = "has no effect: the JSON gateway calls the server inside the process, and needs no certificate."
 		unused  = "has no effect."
 	)
 	anyBool, anyDuration, anyText := boolean(new(bool)), duration(new(time.Duration)), text(new(string))
 	anyNumber := number(new(int64), 0, math.MaxInt64)
 	options := []option{
 		opt("unsafe-no-fsync", anyBool, "false", "has no effect: Plinth always syncs."),
+		opt("socket-reuse-address", anyBool, "false", "has no effect: SO_REUSEADDR is always set.").at("socket-options.reuse-address"),
+		opt("client-cert-file", path(new(string)), "", gateway).is(security).at("client-transport-security.client-cert-file"),
+		opt("client-key-file", path(new(string)), "", gateway).is(security).at("client-transport-security.client-key-file"),
 		opt("max-snapshots", anyNumber, "5", "is deprecated in 3.6 and will be decommissioned in 3.8. It has no effect."),
 		opt("max-wals", anyNumber, "5", storage),
 		opt("backend-batch-interval", anyDuration, "0s", storage),
