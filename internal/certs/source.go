@@ -139,29 +139,22 @@ func (s *Source) complain(err error, now time.Time) {
 	}
 }
 
-// ServerConfig returns the configuration for a client or metrics listener that
-// offers the given ALPN protocols. It follows reloads. Changes to the result
-// have no effect, since each handshake builds its own.
-func (s *Source) ServerConfig(protocols ...string) *tls.Config {
-	return s.serverConfig(protocols, false)
-}
+// ServerConfig returns the configuration for a client or metrics listener. It follows
+// reloads. Changes to the result have no effect, since each handshake builds its own.
+func (s *Source) ServerConfig() *tls.Config { return s.serverConfig(false) }
 
 // PeerServerConfig is ServerConfig for the peer listener. Unless SkipClientSAN
 // is set, a peer must connect from an address that its certificate names.
-func (s *Source) PeerServerConfig(protocols ...string) *tls.Config {
-	return s.serverConfig(protocols, !s.settings.SkipClientSAN)
-}
+func (s *Source) PeerServerConfig() *tls.Config { return s.serverConfig(!s.settings.SkipClientSAN) }
 
-func (s *Source) serverConfig(protocols []string, checkAddress bool) *tls.Config {
+func (s *Source) serverConfig(checkAddress bool) *tls.Config {
 	outer := s.baseConfig()
-	outer.NextProtos = protocols
 	outer.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 		m := s.current.Load()
 		if m.serving == nil {
 			return nil, errors.New("no certificate to serve with: set cert-file and key-file, or auto-tls")
 		}
 		c := s.baseConfig()
-		c.NextProtos = protocols
 		c.Certificates = []tls.Certificate{*m.serving}
 		if !s.settings.VerifiesClients() {
 			return c, nil

@@ -44,7 +44,8 @@ type Options struct {
 	Mode Mode
 	// TLS is needed for https and unixs URLs. Its NextProtos are replaced.
 	TLS *tls.Config
-	// Peer makes the log speak of a peer endpoint, not a client endpoint.
+	// Peer marks the peer endpoint, in the log too. Its TLS offers only HTTP/1.1,
+	// since a Raft stream takes its connection over.
 	Peer bool
 	// ReusePort sets SO_REUSEPORT. SO_REUSEADDR is always set.
 	ReusePort bool
@@ -104,7 +105,7 @@ type Port struct {
 func Open(urls []url.URL, opts Options) (_ []*Port, err error) {
 	opts.HandshakeTimeout = cmp.Or(opts.HandshakeTimeout, defaultHandshakeTimeout)
 	if opts.TLS != nil {
-		opts.TLS = withALPN(opts.TLS, opts.Mode)
+		opts.TLS = withALPN(opts.TLS, opts.protocols())
 	}
 	var ports []*Port
 	defer func() {

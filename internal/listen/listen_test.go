@@ -428,3 +428,9 @@ func TestInProcessKnowsItsOwnCalls(t *testing.T) {
 	}
 	want(t, callGRPC(t, ports[0].Addr().String(), nil), "false")
 }
+
+func TestPeerPortDeclinesHTTP2(t *testing.T) {
+	serverTLS, clientTLS := mutualTLS(t)
+	port := serve(t, Options{Mode: HTTPOnly, TLS: serverTLS, Peer: true}, "https://127.0.0.1:0")
+	want(t, callHTTP(t, port.Addr().String(), clientTLS, 2), "HTTP/1.1 alice")
+}

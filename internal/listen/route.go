@@ -27,21 +27,28 @@ const (
 	replayMax = 1 << 20
 )
 
-// withALPN returns config with the protocols of mode, also in the configurations
-// that it makes for single clients.
-func withALPN(config *tls.Config, mode Mode) *tls.Config {
-	config = config.Clone()
-	config.NextProtos = []string{alpnHTTP2, alpnHTTP1}
-	if mode == GRPCOnly {
-		config.NextProtos = []string{alpnHTTP2}
+func (o Options) protocols() []string {
+	switch {
+	case o.Peer:
+		return []string{alpnHTTP1}
+	case o.Mode == GRPCOnly:
+		return []string{alpnHTTP2}
 	}
+	return []string{alpnHTTP2, alpnHTTP1}
+}
+
+// withALPN returns config with the given protocols, also in the configurations
+// that it makes for single clients.
+func withALPN(config *tls.Config, protocols []string) *tls.Config {
+	config = config.Clone()
+	config.NextProtos = protocols
 	if forClient := config.GetConfigForClient; forClient != nil {
 		config.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 			chosen, err := forClient(hello)
 			if chosen == nil || err != nil {
 				return nil, err
 			}
-			return withALPN(chosen, mode), nil
+			return withALPN(chosen, protocols), nil
 		}
 	}
 	return config

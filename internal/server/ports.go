@@ -89,11 +89,11 @@ func (s *Server) openPorts() error {
 	metrics := listen.Options{Mode: listen.HTTPOnly, Limit: listen.NewLimit(sideConnectionsMax)}
 	peers := listen.Options{Mode: listen.HTTPOnly, Limit: listen.NewLimit(sideConnectionsMax), Peer: true}
 	if cfg.ClientTLS.CanServe() {
-		tls := p.clientTLS.ServerConfig("h2", "http/1.1")
+		tls := p.clientTLS.ServerConfig()
 		clients.TLS, clientsHTTP.TLS, metrics.TLS = tls, tls, tls
 	}
 	if cfg.PeerTLS.CanServe() {
-		peers.TLS = p.peerTLS.PeerServerConfig("http/1.1")
+		peers.TLS = p.peerTLS.PeerServerConfig()
 	}
 
 	if _, err := s.serve(cfg.Listen.Peer, peers, s.member.Handler()); err != nil {
