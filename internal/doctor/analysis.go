@@ -138,6 +138,11 @@ var handlers = map[string]handler{
 	"prober detected unhealthy status":                   (*analysis).readPeerError,
 	"failed to reach the peer URL":                       (*analysis).readPeerError,
 
+	"no connection to a peer":    (*analysis).readPeerError,
+	"dropped messages to a peer": sign(signNetwork, "", "peer"),
+	"connected to a peer":        notePeer,
+	"disconnected from a peer":   notePeer, // gives no cause; "no connection to a peer" does
+
 	"/health error":      (*analysis).readHealth,
 	"Health check error": (*analysis).readHealth,
 
@@ -160,6 +165,8 @@ func sign(kind signKind, took string, fields ...string) handler {
 		a.timeline.addSign(s, kind, e.time, e.duration(took), e.quote(append([]string{took}, fields...)...))
 	}
 }
+
+func notePeer(a *analysis, _ *source, _ *entry) { a.sawPeers = true }
 
 func alert(c cause, fields ...string) handler {
 	return func(a *analysis, _ *source, e *entry) { a.alert(c, e.quote(fields...)) }
@@ -193,7 +200,7 @@ func (a *analysis) readLateHeartbeat(s *source, e *entry) {
 func (a *analysis) readPeerError(s *source, e *entry) {
 	a.sawPeers = true
 	kind, reason := signPeerStopped, e.text("error")
-	for _, word := range []string{"timeout", "timed out", "deadline exceeded", "no route", "unreachable", "no such host"} {
+	for _, word := range []string{"timeout", "timed out", "deadline exceeded", "no route", "unreachable", "no such host", "was silent"} {
 		if strings.Contains(reason, word) {
 			kind = signNetwork
 		}

@@ -304,3 +304,20 @@ func TestCancelEndsAWaitForInput(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestPlinthTellsALostPeerFromAStoppedOne(t *testing.T) {
+	lost := func(reason string) string {
+		return logLine(0, "disconnected from a peer", "peer", "b") + logLine(0, "no connection to a peer", "peer", "b", "error", reason)
+	}
+	steppedDown := logLine(1, "a stepped down to follower since quorum is not active")
+	for _, log := range []string{
+		lost("the peer was silent for 5s"),
+		lost("http://192.0.2.1:2380: dial tcp 192.0.2.1:2380: i/o timeout"),
+		logLine(0, "dropped messages to a peer", "peer", "b"),
+		logLine(0, "connected to a peer", "peer", "b") + steppedDown,
+	} {
+		equal(t, log, diagnose(t, log).Summary.Verdict, "network")
+	}
+	stopped := lost("unexpected EOF") + steppedDown + logLine(2, "raft.node: a lost leader a at term 2")
+	equal(t, stopped, diagnose(t, stopped).Summary.Verdict, string(leaderLost.cause))
+}
