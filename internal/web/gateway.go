@@ -14,6 +14,8 @@ import (
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"go.etcd.io/etcd/api/v3/etcdserverpb/gw"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -117,7 +119,7 @@ func (g *gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			return
 		}
 		_ = control.SetReadDeadline(time.Time{})
-		g.call(w, r, bytes.NewReader(bytes.TrimPrefix(body, []byte("\ufeff"))))
+		g.call(w, r, bytes.NewReader(body))
 	}
 }
 
@@ -135,7 +137,8 @@ func (g *gateway) call(w http.ResponseWriter, r *http.Request, messages io.Reade
 	ctx, cancel := context.WithCancelCause(r.Context())
 	defer cancel(nil)
 	r = r.WithContext(ctx)
-	r.Body = &requestBody{source: messages, messageMax: g.messageMax, fail: cancel}
+	text := transform.NewReader(messages, unicode.BOMOverride(transform.Nop))
+	r.Body = &requestBody{source: text, messageMax: g.messageMax, fail: cancel}
 	g.routes.ServeHTTP(w, r)
 }
 

@@ -150,6 +150,15 @@ func TestBadStreamMessageEndsTheCall(t *testing.T) {
 	}
 }
 
+func TestStreamMayStartWithAByteOrderMark(t *testing.T) {
+	r := request("POST", "/v3/lease/keepalive", "\ufeff"+`{"ID":1}`+"\r\n"+`{"ID":2}`)
+	r.ContentLength = -1
+	const want = `{"result":{"ID":"1"}}` + "\n" + `{"result":{"ID":"2"}}` + "\n"
+	if got := answer(gatewayHandler(t, ClientConfig{}), r).Body.String(); got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
 func TestOnlyTheAPIsMetadataPasses(t *testing.T) {
 	h := gatewayHandler(t, ClientConfig{})
 	for key, want := range map[string]string{
@@ -252,7 +261,7 @@ func TestWebSocket(t *testing.T) {
 		return socket, err
 	}
 	for path, exchanges := range map[string][][2]string{
-		"/v3/auth/authenticate": {{`{"name":"authorization"}`, `{"token":"secret.7"}`}},
+		"/v3/auth/authenticate": {{"\ufeff" + `{"name":"authorization"}`, `{"token":"secret.7"}`}},
 		"/v3beta/lease/keepalive": {
 			{`{"ID":1}`, `{"result":{"ID":"1"}}`}, {`{"ID":2}`, `{"result":{"ID":"2"}}`}, {`{"ID":404}`, leaseNotFound},
 		},
