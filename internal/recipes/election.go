@@ -16,80 +16,73 @@ type electionService struct {
 	backend
 }
 
-func (e *electionService) Campaign(ctx context.Context, req *electionpb.CampaignRequest) (resp *electionpb.CampaignResponse, err error) {
-	err = e.withSession(ctx, req.Lease, func(ctx context.Context, s *concurrency.Session) error {
+func (e *electionService) Campaign(ctx context.Context, req *electionpb.CampaignRequest) (*electionpb.CampaignResponse, error) {
+	return withSession(ctx, e.backend, req.Lease, func(ctx context.Context, s *concurrency.Session) (*electionpb.CampaignResponse, error) {
 		election := concurrency.NewElection(s, string(req.Name))
 		if err := election.Campaign(ctx, string(req.Value)); err != nil {
-			return err
+			return nil, err
 		}
-		resp = &electionpb.CampaignResponse{
+		return &electionpb.CampaignResponse{
 			Header: election.Header(),
 			Leader: &electionpb.LeaderKey{Name: req.Name, Key: []byte(election.Key()), Rev: election.Rev(), Lease: int64(s.Lease())},
-		}
-		return nil
+		}, nil
 	})
-	return resp, err
 }
 
-func (e *electionService) Proclaim(ctx context.Context, req *electionpb.ProclaimRequest) (resp *electionpb.ProclaimResponse, err error) {
+func (e *electionService) Proclaim(ctx context.Context, req *electionpb.ProclaimRequest) (*electionpb.ProclaimResponse, error) {
 	if req.Leader == nil {
 		return nil, errNoLeaderKey
 	}
-	err = e.withSession(ctx, req.Leader.Lease, func(ctx context.Context, s *concurrency.Session) error {
+	return withSession(ctx, e.backend, req.Leader.Lease, func(ctx context.Context, s *concurrency.Session) (*electionpb.ProclaimResponse, error) {
 		election := resume(s, req.Leader)
 		if err := election.Proclaim(ctx, string(req.Value)); err != nil {
-			return err
+			return nil, err
 		}
-		resp = &electionpb.ProclaimResponse{Header: election.Header()}
-		return nil
+		return &electionpb.ProclaimResponse{Header: election.Header()}, nil
 	})
-	return resp, err
 }
 
-func (e *electionService) Resign(ctx context.Context, req *electionpb.ResignRequest) (resp *electionpb.ResignResponse, err error) {
+func (e *electionService) Resign(ctx context.Context, req *electionpb.ResignRequest) (*electionpb.ResignResponse, error) {
 	if req.Leader == nil {
 		return nil, errNoLeaderKey
 	}
-	err = e.withSession(ctx, unusedLease, func(ctx context.Context, s *concurrency.Session) error {
+	return withSession(ctx, e.backend, unusedLease, func(ctx context.Context, s *concurrency.Session) (*electionpb.ResignResponse, error) {
 		election := resume(s, req.Leader)
 		if err := election.Resign(ctx); err != nil {
-			return err
+			return nil, err
 		}
-		resp = &electionpb.ResignResponse{Header: election.Header()}
-		return nil
+		return &electionpb.ResignResponse{Header: election.Header()}, nil
 	})
-	return resp, err
 }
 
 func resume(s *concurrency.Session, leader *electionpb.LeaderKey) *concurrency.Election {
 	return concurrency.ResumeElection(s, string(leader.Name), string(leader.Key), leader.Rev)
 }
 
-func (e *electionService) Leader(ctx context.Context, req *electionpb.LeaderRequest) (resp *electionpb.LeaderResponse, err error) {
-	err = e.withSession(ctx, unusedLease, func(ctx context.Context, s *concurrency.Session) error {
+func (e *electionService) Leader(ctx context.Context, req *electionpb.LeaderRequest) (*electionpb.LeaderResponse, error) {
+	return withSession(ctx, e.backend, unusedLease, func(ctx context.Context, s *concurrency.Session) (*electionpb.LeaderResponse, error) {
 		leader, err := concurrency.NewElection(s, string(req.Name)).Leader(ctx)
 		if err != nil {
-			return err
+			return nil, err
 		}
-		resp = &electionpb.LeaderResponse{Header: leader.Header, Kv: leader.Kvs[0]}
-		return nil
+		return &electionpb.LeaderResponse{Header: leader.Header, Kv: leader.Kvs[0]}, nil
 	})
-	return resp, err
 }
 
 func (e *electionService) Observe(req *electionpb.LeaderRequest, stream electionpb.Election_ObserveServer) error {
-	return e.withSession(stream.Context(), unusedLease, func(ctx context.Context, s *concurrency.Session) error {
+	_, err := withSession(stream.Context(), e.backend, unusedLease, func(ctx context.Context, s *concurrency.Session) (*struct{}, error) {
 		election := concurrency.NewElection(s, string(req.Name))
 		for leader := range election.Observe(ctx) {
 			if err := stream.Send(&electionpb.LeaderResponse{Header: leader.Header, Kv: leader.Kvs[0]}); err != nil {
-				return err
+				return nil, err
 			}
 		}
 		// The recipe does not say why it stopped. A lasting cause, such as a lack
 		// of permission or the end of the call, fails this read too.
 		if _, err := election.Leader(ctx); !errors.Is(err, concurrency.ErrElectionNoLeader) {
-			return err
+			return nil, err
 		}
-		return nil
+		return nil, nil
 	})
+	return err
 }

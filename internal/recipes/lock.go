@@ -13,26 +13,22 @@ type lockService struct {
 	backend
 }
 
-func (l *lockService) Lock(ctx context.Context, req *lockpb.LockRequest) (resp *lockpb.LockResponse, err error) {
-	err = l.withSession(ctx, req.Lease, func(ctx context.Context, s *concurrency.Session) error {
+func (l *lockService) Lock(ctx context.Context, req *lockpb.LockRequest) (*lockpb.LockResponse, error) {
+	return withSession(ctx, l.backend, req.Lease, func(ctx context.Context, s *concurrency.Session) (*lockpb.LockResponse, error) {
 		mutex := concurrency.NewMutex(s, string(req.Name))
 		if err := mutex.Lock(ctx); err != nil {
-			return err
+			return nil, err
 		}
-		resp = &lockpb.LockResponse{Header: mutex.Header(), Key: []byte(mutex.Key())}
-		return nil
+		return &lockpb.LockResponse{Header: mutex.Header(), Key: []byte(mutex.Key())}, nil
 	})
-	return resp, err
 }
 
-func (l *lockService) Unlock(ctx context.Context, req *lockpb.UnlockRequest) (resp *lockpb.UnlockResponse, err error) {
-	err = l.withSession(ctx, unusedLease, func(ctx context.Context, s *concurrency.Session) error {
+func (l *lockService) Unlock(ctx context.Context, req *lockpb.UnlockRequest) (*lockpb.UnlockResponse, error) {
+	return withSession(ctx, l.backend, unusedLease, func(ctx context.Context, s *concurrency.Session) (*lockpb.UnlockResponse, error) {
 		deleted, err := s.Client().Delete(ctx, string(req.Key))
 		if err != nil {
-			return err
+			return nil, err
 		}
-		resp = &lockpb.UnlockResponse{Header: deleted.Header}
-		return nil
+		return &lockpb.UnlockResponse{Header: deleted.Header}, nil
 	})
-	return resp, err
 }

@@ -41,7 +41,7 @@ type backend struct {
 //
 // Each call has a client of its own. A shared one would put different callers
 // on one watch stream, and clean up after them under no one's identity.
-func (b backend) withSession(ctx context.Context, lease int64, recipe func(context.Context, *concurrency.Session) error) error {
+func withSession[R any](ctx context.Context, b backend, lease int64, recipe func(context.Context, *concurrency.Session) (*R, error)) (resp *R, err error) {
 	ctx, cancel := context.WithCancel(b.outgoing(ctx))
 	defer cancel()
 	client := clientv3.NewCtxClient(context.WithoutCancel(ctx))
@@ -53,13 +53,13 @@ func (b backend) withSession(ctx context.Context, lease int64, recipe func(conte
 	// The session is never closed, which would revoke the caller's lease.
 	session, err := concurrency.NewSession(client, concurrency.WithLease(clientv3.LeaseID(lease)), concurrency.WithContext(ctx))
 	if err == nil {
-		err = recipe(ctx, session)
+		resp, err = recipe(ctx, session)
 	}
 	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
-		return status.FromContextError(err).Err()
+		return nil, status.FromContextError(err).Err()
 	}
 	// The API's errors keep their text and, as in etcd, get the code Unknown.
-	return err
+	return resp, err
 }
 
 // steadyKV lets a transaction finish though its caller has left. Otherwise the
