@@ -2,7 +2,6 @@ package web
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,7 +31,7 @@ type gateway struct {
 	routes        *runtime.ServeMux
 	messageMax    int64 // bytes of JSON in one request message
 	origins       allowList
-	certNamesUser func() bool // may be nil
+	certNamesUser func() bool
 }
 
 func newGateway(cfg ClientConfig) (*gateway, error) {
@@ -60,7 +59,7 @@ func newGateway(cfg ClientConfig) (*gateway, error) {
 	return &gateway{
 		routes: routes,
 		// Base64 adds a third; the rest is room for field names and spacing.
-		messageMax:    2*int64(cmp.Or(cfg.MaxRequestBytes, defaultMaxRequestBytes)) + 1<<20,
+		messageMax:    2*int64(cfg.MaxRequestBytes) + 1<<20,
 		origins:       cfg.CORS,
 		certNamesUser: cfg.CertNamesUser,
 	}, nil
@@ -126,7 +125,7 @@ func (g *gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 // expectsCertIdentity reports whether r's certificate would name a user in a
 // gRPC call. The gateway cannot act as that user, so it refuses the request.
 func (g *gateway) expectsCertIdentity(r *http.Request) bool {
-	if r.TLS == nil || len(r.TLS.VerifiedChains) == 0 || g.certNamesUser == nil {
+	if r.TLS == nil || len(r.TLS.VerifiedChains) == 0 {
 		return false
 	}
 	return r.TLS.VerifiedChains[0][0].Subject.CommonName != "" && g.certNamesUser()

@@ -3,7 +3,6 @@
 package web
 
 import (
-	"cmp"
 	"encoding/json"
 	"log/slog"
 	"net/http"
@@ -17,20 +16,15 @@ import (
 	"google.golang.org/grpc"
 )
 
-const (
-	defaultReadTimeout     = 7 * time.Second
-	defaultMaxRequestBytes = 3 << 19
-	scrapesMax             = 16 // at once; more get 503
-)
+const scrapesMax = 16 // at once; more get 503
 
 // Config is what both ports need.
 type Config struct {
-	Member   Member
-	Versions func() version.Versions // the answer to /version
-	// ReadTimeout bounds a health check's read. Zero is 7 seconds.
-	ReadTimeout time.Duration
-	Registerer  prometheus.Registerer // takes the counts of probes and scrapes
-	Gatherer    prometheus.Gatherer   // is served at /metrics
+	Member      Member
+	Versions    func() version.Versions // the answer to /version
+	ReadTimeout time.Duration           // of a health check's read
+	Registerer  prometheus.Registerer   // takes the counts of probes and scrapes
+	Gatherer    prometheus.Gatherer     // is served at /metrics
 	Log         *slog.Logger
 }
 
@@ -40,10 +34,10 @@ type ClientConfig struct {
 	// must carry no identity of its own, such as a client certificate.
 	Gateway *grpc.ClientConn
 	// MaxRequestBytes is the server's bound on a request, from which the bound on
-	// its JSON form follows. Zero is 1.5 MiB.
+	// its JSON form follows.
 	MaxRequestBytes int
 	// CertNamesUser reports whether a client certificate's common name now names
-	// a user, which is so while auth and client-cert-auth are both on. Nil is never.
+	// a user, which is so while auth and client-cert-auth are both on.
 	CertNamesUser func() bool
 	// CORS lists the allowed origins, and Hosts the names that a request without
 	// TLS may have in its Host header. An empty list or "*" allows all.
@@ -59,7 +53,7 @@ type Site struct {
 // New registers the site's metrics and returns it.
 func New(cfg Config) *Site {
 	mux := http.NewServeMux()
-	newHealth(cfg.Member, cmp.Or(cfg.ReadTimeout, defaultReadTimeout), cfg.Registerer, cfg.Log).install(mux)
+	newHealth(cfg.Member, cfg.ReadTimeout, cfg.Registerer, cfg.Log).install(mux)
 	mux.Handle("/version", getOnly(func(w http.ResponseWriter, _ *http.Request) {
 		writeJSON(w, http.StatusOK, cfg.Versions())
 	}))
