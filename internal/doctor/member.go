@@ -123,7 +123,8 @@ func joinSources(sources []*source) (members []*source, into map[*source]*source
 		m.traced.join(s.traced)
 		m.warned.join(s.warned)
 		m.untraced.join(s.untraced)
-		if m.Starts += s.Starts; s.Starts > 0 {
+		m.Starts += s.Starts
+		if s.Starts > 0 {
 			m.Name, m.peerURLs, m.Version, m.Flags = s.Name, s.peerURLs, s.Version, s.Flags
 		}
 	}

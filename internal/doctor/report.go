@@ -99,7 +99,8 @@ func (a *analysis) report() *report {
 		r.Summary.Episodes += s.stalls
 		r.Summary.Stalled += millis(s.stalled)
 	}
-	if r.Findings = a.findings(shares); len(r.Findings) > 0 {
+	r.Findings = a.findings(shares)
+	if len(r.Findings) > 0 {
 		r.Summary.Verdict = r.Findings[0].Cause
 	}
 	return r

@@ -9,9 +9,9 @@ import (
 	"strings"
 	"text/tabwriter"
 	"time"
-	"unicode/utf8"
 
 	"github.com/dustin/go-humanize/english"
+	"github.com/mitchellh/go-wordwrap"
 )
 
 // These keep the text to one screen.
@@ -72,17 +72,10 @@ type screen struct{ strings.Builder }
 
 // wrap prints text beside a label, or nothing if there is no text.
 func (b *screen) wrap(label, text string) {
-	line, width := label, len(label)
-	for word := range strings.FieldsSeq(text) {
-		n := utf8.RuneCountInString(word)
-		if width > len(label) && width+n > screenWidth {
-			b.WriteString(strings.TrimRight(line, " ") + "\n")
-			line, width = strings.Repeat(" ", len(label)), len(label)
-		}
-		line, width = line+word+" ", width+n+1
-	}
-	if width > len(label) {
-		b.WriteString(strings.TrimRight(line, " ") + "\n")
+	text = strings.Join(strings.Fields(text), " ")
+	for line := range strings.Lines(wordwrap.WrapString(text, uint(screenWidth-len(label)))) {
+		b.WriteString(label + strings.TrimSpace(line) + "\n")
+		label = strings.Repeat(" ", len(label))
 	}
 }
 

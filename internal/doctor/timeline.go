@@ -174,7 +174,8 @@ func (t *timeline) cover(s *source, start, end time.Time) *episode {
 	if start.Before(ep.start) {
 		ep.start = start
 	}
-	if ep.end = t.episodes[past-1].end; end.After(ep.end) {
+	ep.end = t.episodes[past-1].end
+	if end.After(ep.end) {
 		ep.end = end
 	}
 	for _, other := range t.episodes[first+1 : past] {
