@@ -112,7 +112,7 @@ func TestRowsSurviveARoundTrip(t *testing.T) {
 	must(t, err)
 	db := openDB(t, path)
 	members := []wire.Member{{ID: 10, PeerURLs: []string{"http://a"}}, {ID: 11, PeerURLs: []string{"http://b"}, IsLearner: true}}
-	want := Meta{Index: 9, Term: 2, Revision: 1502, ClusterVersion: "3.7.0", Membership: Membership{members, []wire.ID{12}}}
+	want := Meta{Index: 9, Term: 2, Revision: 1502, ClusterVersion: "3.7.0", Membership: wire.Membership{Members: members, Removed: []wire.ID{12}}}
 	if !reflect.DeepEqual(meta, want) || !reflect.DeepEqual(db.Meta(), want) {
 		t.Errorf("wrote %+v, read %+v", meta, db.Meta())
 	}
@@ -260,10 +260,10 @@ func BenchmarkWriteDB(b *testing.B) {
 }
 
 func TestMembershipJSON(t *testing.T) {
-	want := Membership{[]wire.Member{
+	want := wire.Membership{Members: []wire.Member{
 		{ID: 10, PeerURLs: []string{"http://a"}, Name: `"a"`, ClientURLs: []string{"http://c"}},
 		{ID: 11, PeerURLs: []string{"http://b"}, IsLearner: true},
-	}, []wire.ID{12}}
+	}, Removed: []wire.ID{12}}
 	data := MembershipJSON(want.Members, want.Removed, "3.6.0")
 	if got, version, err := ParseMembershipJSON(data); err != nil || version != "3.6.0" || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, %q, %v", got, version, err)

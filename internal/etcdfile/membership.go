@@ -77,24 +77,24 @@ func MembershipJSON(members []wire.Member, removed []wire.ID, clusterVersion str
 }
 
 // ParseMembershipJSON is the inverse of MembershipJSON, and reads the Data of etcd's .snap files.
-func ParseMembershipJSON(data []byte) (m Membership, clusterVersion string, err error) {
+func ParseMembershipJSON(data []byte) (m wire.Membership, clusterVersion string, err error) {
 	var store v2Store
 	if err := json.Unmarshal(data, &store); err != nil {
-		return Membership{}, "", fmt.Errorf("v2 store: %w", err)
+		return wire.Membership{}, "", fmt.Errorf("v2 store: %w", err)
 	}
 	cluster := store.Root.child("0")
 	present := cluster.child("members")
 	for _, name := range slices.Sorted(maps.Keys(present.Children)) {
 		member, err := parseV2Member(name, present.child(name))
 		if err != nil {
-			return Membership{}, "", fmt.Errorf("v2 store: member %.32q: %w", name, err)
+			return wire.Membership{}, "", fmt.Errorf("v2 store: member %.32q: %w", name, err)
 		}
-		m.Members = append(m.Members, member)
+		m.Set(member)
 	}
 	for _, name := range slices.Sorted(maps.Keys(cluster.child("removed_members").Children)) {
 		id, err := wire.ParseID(name)
 		if err != nil {
-			return Membership{}, "", fmt.Errorf("v2 store: removed member: %w", err)
+			return wire.Membership{}, "", fmt.Errorf("v2 store: removed member: %w", err)
 		}
 		m.Removed = append(m.Removed, id)
 	}

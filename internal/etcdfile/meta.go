@@ -1,12 +1,9 @@
 package etcdfile
 
 import (
-	"encoding/json"
-	"errors"
 	"fmt"
 
 	"github.com/coreos/go-semver/semver"
-	"go.etcd.io/raft/v3/raftpb"
 
 	"github.com/plinthdb/plinth/internal/wire"
 )
@@ -16,26 +13,7 @@ type Meta struct {
 	Index, Term    uint64 // of the last entry applied
 	Revision       wire.Revision
 	ClusterVersion string // empty if none was agreed yet
-	Membership
-}
-
-// A Membership is a cluster's present and former members.
-type Membership struct {
-	Members []wire.Member
-	Removed []wire.ID
-}
-
-// ConfState returns the members as Raft sees them.
-func (m Membership) ConfState() *raftpb.ConfState {
-	state := &raftpb.ConfState{AutoLeave: new(false)}
-	for _, member := range m.Members {
-		if member.IsLearner {
-			state.Learners = append(state.Learners, uint64(member.ID))
-		} else {
-			state.Voters = append(state.Voters, uint64(member.ID))
-		}
-	}
-	return state
+	wire.Membership
 }
 
 func newMeta() Meta { return Meta{Revision: 1} }
@@ -55,16 +33,8 @@ func (m *Meta) add(row wire.Row) (err error) {
 	case is(wire.BucketCluster, wire.ClusterVersion):
 		m.ClusterVersion = string(row.Value)
 		_, err = series(m.ClusterVersion)
-	case row.Bucket == wire.BucketMembers:
-		var member wire.Member
-		if err = json.Unmarshal(row.Value, &member); err == nil && member.ID.String() != string(row.Key) {
-			err = errors.New("it holds another member")
-		}
-		m.Members = append(m.Members, member)
-	case row.Bucket == wire.BucketMembersRemoved:
-		var id wire.ID
-		id, err = wire.ParseID(string(row.Key))
-		m.Removed = append(m.Removed, id)
+	default:
+		err = m.Load(row)
 	}
 	return rowError(row, err)
 }

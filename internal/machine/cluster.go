@@ -1,7 +1,6 @@
 package machine
 
 import (
-	"cmp"
 	"encoding/json"
 	"slices"
 
@@ -15,8 +14,7 @@ import (
 
 // A Cluster is the membership, version and alarms at one moment. Once published it never changes.
 type Cluster struct {
-	Members   []wire.Member // by ID
-	Removed   []wire.ID
+	wire.Membership
 	Version   string // such as 3.7.0; empty until the first leader has set it
 	Downgrade Downgrade
 	Alarms    []*pb.AlarmMember
@@ -29,32 +27,8 @@ type Downgrade struct {
 }
 
 func (c *Cluster) clone() *Cluster {
-	return &Cluster{slices.Clone(c.Members), slices.Clone(c.Removed), c.Version, c.Downgrade, slices.Clone(c.Alarms)}
-}
-
-func (c *Cluster) find(id wire.ID) (int, bool) {
-	return slices.BinarySearchFunc(c.Members, id, func(m wire.Member, id wire.ID) int { return cmp.Compare(m.ID, id) })
-}
-
-// Member returns the member with an ID.
-func (c *Cluster) Member(id wire.ID) (wire.Member, bool) {
-	if i, found := c.find(id); found {
-		return c.Members[i], true
-	}
-	return wire.Member{}, false
-}
-
-// ConfState returns the membership as Raft sees it.
-func (c *Cluster) ConfState() *raftpb.ConfState {
-	conf := &raftpb.ConfState{AutoLeave: new(false)}
-	for _, m := range c.Members {
-		if m.IsLearner {
-			conf.Learners = append(conf.Learners, uint64(m.ID))
-		} else {
-			conf.Voters = append(conf.Voters, uint64(m.ID))
-		}
-	}
-	return conf
+	members := wire.Membership{Members: slices.Clone(c.Members), Removed: slices.Clone(c.Removed)}
+	return &Cluster{members, c.Version, c.Downgrade, slices.Clone(c.Alarms)}
 }
 
 // Alarmed reports whether any member has raised an alarm of this kind.
@@ -70,14 +44,6 @@ func (c *Cluster) AlarmsOf(kind pb.AlarmType) []*pb.AlarmMember {
 // add loads a row, if it is of one of the cluster's buckets.
 func (c *Cluster) add(row wire.Row) (err error) {
 	switch {
-	case row.Bucket == wire.BucketMembers:
-		var m wire.Member
-		err = json.Unmarshal(row.Value, &m)
-		c.set(m)
-	case row.Bucket == wire.BucketMembersRemoved:
-		var id wire.ID
-		id, err = wire.ParseID(string(row.Key))
-		c.Removed = append(c.Removed, id)
 	case row.Bucket == wire.BucketAlarm:
 		alarm := &pb.AlarmMember{}
 		err = proto.Unmarshal(row.Key, alarm)
@@ -86,20 +52,14 @@ func (c *Cluster) add(row wire.Row) (err error) {
 		c.Version = string(row.Value)
 	case row.Bucket == wire.BucketCluster && string(row.Key) == wire.ClusterDowngrade:
 		err = json.Unmarshal(row.Value, &c.Downgrade)
+	default:
+		err = c.Load(row)
 	}
 	return err
 }
 
-func (c *Cluster) set(m wire.Member) {
-	if i, found := c.find(m.ID); found {
-		c.Members[i] = m
-	} else {
-		c.Members = slices.Insert(c.Members, i, m)
-	}
-}
-
 func (c *Cluster) save(m wire.Member, edits *wire.Edits) {
-	c.set(m)
+	c.Set(m)
 	*edits = append(*edits, m.Row())
 }
 
@@ -136,7 +96,8 @@ func (c *Cluster) applySetting(r *pb.InternalRaftRequest, edits *wire.Edits) {
 			c.save(m, edits)
 		}
 	case r.DowngradeInfoSet != nil:
-		if c.Downgrade = (Downgrade{}); r.DowngradeInfoSet.Enabled {
+		c.Downgrade = Downgrade{}
+		if r.DowngradeInfoSet.Enabled {
 			c.Downgrade = Downgrade{r.DowngradeInfoSet.Ver, true}
 		}
 		value, _ := json.Marshal(c.Downgrade) // a string and a boolean always encode
@@ -202,7 +163,7 @@ func (c *Cluster) remove(m wire.Member, edits *wire.Edits) error {
 	c.Members = slices.DeleteFunc(c.Members, func(other wire.Member) bool { return other.ID == m.ID })
 	c.Removed = append(c.Removed, m.ID)
 	edits.Remove(wire.BucketMembers, []byte(m.ID.String()))
-	edits.Put(wire.BucketMembersRemoved, []byte(m.ID.String()), []byte("removed"))
+	*edits = append(*edits, wire.RemovedRow(m.ID))
 	return nil
 }
 

@@ -84,7 +84,8 @@ func (d *etcdDir) open(paths datadir.Paths, rules Rules) (_ *history, err error)
 		if snap, err = etcdfile.ReadSnap(d.snapDir, marks); err != nil {
 			return nil, err
 		}
-		if legacy = snap != nil || newest == 0; legacy {
+		legacy = snap != nil || newest == 0
+		if legacy {
 			from = min(index, snap.GetMetadata().GetIndex())
 		}
 	}
@@ -174,14 +175,14 @@ func (d *etcdDir) entriesAfter(index uint64) entries {
 }
 
 // legacyMembership replays, from snap (which may be nil) through index, only the entries about members and the version.
-func (d *etcdDir) legacyMembership(snap *raftpb.Snapshot, index uint64, rules Rules) (members etcdfile.Membership, version string, err error) {
+func (d *etcdDir) legacyMembership(snap *raftpb.Snapshot, index uint64, rules Rules) (members wire.Membership, version string, err error) {
 	if snap != nil {
 		if members, version, err = etcdfile.ParseMembershipJSON(snap.Data); err != nil {
 			return members, "", fmt.Errorf("the newest .snap file in %s: %w", d.snapDir, err)
 		}
 	}
 	m, from := rules.newMachine(), snap.GetMetadata().GetIndex()
-	if _, _, err := m.Restore(wire.AtPosition(rowsOf(membershipRows(members)), from, 0), nil); err != nil {
+	if _, _, err := m.Restore(wire.AtPosition(rowsOf(members.Rows()), from, 0), nil); err != nil {
 		return members, "", err
 	}
 	for e, err := range d.entriesAfter(from) {
@@ -197,19 +198,19 @@ func (d *etcdDir) legacyMembership(snap *raftpb.Snapshot, index uint64, rules Ru
 		apply(m, e)
 	}
 	c := m.Cluster()
-	return etcdfile.Membership{Members: c.Members, Removed: c.Removed}, cmp.Or(c.Version, version), nil
+	return c.Membership, cmp.Or(c.Version, version), nil
 }
 
 // oldestVersion is that of a cluster whose files name none. Left without one, it would be given Plinth's.
 const oldestVersion = "3.5.0"
 
 // withCluster yields a database's rows with other members and another version, which come first, out of order.
-func withCluster(db *etcdfile.DB, members etcdfile.Membership, version string) wire.Rows {
+func withCluster(db *etcdfile.DB, members wire.Membership, version string) wire.Rows {
 	version = cmp.Or(version, db.StorageVersion(), oldestVersion)
 	return replaced(db.Rows(), func(row wire.Row) bool {
 		return row.Bucket == wire.BucketMembers || row.Bucket == wire.BucketMembersRemoved ||
 			row.Bucket == wire.BucketCluster && string(row.Key) == wire.ClusterVersion
-	}, append(membershipRows(members), wire.Row{Bucket: wire.BucketCluster, Key: []byte(wire.ClusterVersion), Value: []byte(version)}))
+	}, append(members.Rows(), wire.Row{Bucket: wire.BucketCluster, Key: []byte(wire.ClusterVersion), Value: []byte(version)}))
 }
 
 // replaced yields added, and then the rows that are not dropped.
@@ -230,14 +231,4 @@ func replaced(rows wire.Rows, dropped func(wire.Row) bool, added []wire.Row) wir
 
 func rowsOf(rows []wire.Row) wire.Rows {
 	return replaced(func(func(wire.Row, error) bool) {}, nil, rows)
-}
-
-func membershipRows(m etcdfile.Membership) (rows []wire.Row) {
-	for _, member := range m.Members {
-		rows = append(rows, member.Row())
-	}
-	for _, id := range m.Removed {
-		rows = append(rows, wire.Row{Bucket: wire.BucketMembersRemoved, Key: []byte(id.String()), Value: []byte("removed")})
-	}
-	return rows
 }

@@ -104,7 +104,8 @@ func (r *replay) run(ctx context.Context, visit func(wire.Row) bool) error {
 	r.written = 0
 	emit := func(row wire.Row) error {
 		before := r.written
-		if r.written += int64(len(row.Key) + len(row.Value)); !visit(row) {
+		r.written += int64(len(row.Key) + len(row.Value))
+		if !visit(row) {
 			return errStopped
 		} else if before/lookEvery == r.written/lookEvery {
 			return nil

@@ -81,7 +81,8 @@ func watched(ctx context.Context, rows wire.Rows, total int64, progress func(flo
 	return func(yield func(wire.Row, error) bool) {
 		var done, reported int64
 		for row, err := range rows {
-			if done += int64(len(row.Key) + len(row.Value)); done-reported >= lookEvery {
+			done += int64(len(row.Key) + len(row.Value))
+			if done-reported >= lookEvery {
 				reported, err = done, errors.Join(err, ctx.Err())
 				progress(float64(done) / float64(total))
 			}
@@ -141,7 +142,7 @@ func Restore(ctx context.Context, path string, o RestoreOptions) (err error) {
 	} else if !db.HasChecksum() && !o.SkipHashCheck {
 		return fmt.Errorf("%s has no checksum: if it was copied from etcd's data directory, pass --skip-hash-check", path)
 	}
-	rows := withCluster(db, etcdfile.Membership{Members: o.Founders}, db.Meta().ClusterVersion)
+	rows := withCluster(db, wire.Membership{Members: o.Founders}, db.Meta().ClusterVersion)
 	if revision := db.Meta().Revision; o.BumpRevision > uint64(math.MaxInt64/2-revision) {
 		return fmt.Errorf("--bump-revision %d leaves no room for later revisions", o.BumpRevision)
 	} else if o.BumpRevision > 0 {

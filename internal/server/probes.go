@@ -1,7 +1,6 @@
 package server
 
 import (
-	"cmp"
 	"context"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -39,7 +38,4 @@ func (p probes) Read(ctx context.Context, serializable bool) error {
 	}
 }
 
-func (s *Server) versions() version.Versions {
-	cluster := s.replica.Cluster().Version
-	return version.Versions{Server: wire.EtcdVersion, Cluster: cmp.Or(cluster, "not_decided"), Storage: cmp.Or(cluster, "unknown")}
-}
+func (s *Server) versions() version.Versions { return wire.Versions(s.replica.Cluster().Version) }

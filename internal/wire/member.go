@@ -8,10 +8,11 @@ import (
 	"encoding/binary"
 	"encoding/json"
 	"slices"
-	"strconv"
 	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/version"
+	"go.etcd.io/etcd/client/pkg/v3/types"
 	"go.etcd.io/raft/v3/raftpb"
 	"google.golang.org/protobuf/proto"
 )
@@ -20,16 +21,18 @@ import (
 // Clients parse it as plain semver, so it carries no suffix.
 const EtcdVersion = "3.7.4"
 
-// An ID names a member or a cluster. Zero names none.
-type ID uint64
-
-// String returns the ID as etcd prints it, in hexadecimal.
-func (id ID) String() string { return strconv.FormatUint(uint64(id), 16) }
+// An ID names a member or a cluster, and prints in hexadecimal. Zero names none.
+type ID = types.ID
 
 // ParseID is the inverse of ID.String.
-func ParseID(text string) (ID, error) {
-	n, err := strconv.ParseUint(text, 16, 64)
-	return ID(n), err
+func ParseID(text string) (ID, error) { return types.IDFromString(text) }
+
+// Undecided is what /version gives as the version of a cluster that has none yet.
+const Undecided = "not_decided"
+
+// Versions returns the answer to /version in a cluster of the given version, which may be empty.
+func Versions(cluster string) version.Versions {
+	return version.Versions{Server: EtcdVersion, Cluster: cmp.Or(cluster, Undecided), Storage: cmp.Or(cluster, "unknown")}
 }
 
 // A Member is etcd's record of one server. Name and ClientURLs are empty until it has started.
