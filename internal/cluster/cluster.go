@@ -160,7 +160,8 @@ func atLeader[T any](ctx context.Context, m *Member, here func(context.Context) 
 			} else {
 				answer, err = ask(attempt, leader, there)
 			}
-			if cancel(); err == nil || verdict(err) != nil {
+			cancel()
+			if err == nil || verdict(err) != nil {
 				return answer, verdict(err)
 			}
 		}

@@ -31,7 +31,8 @@ func (c *conn) Read(p []byte) (int, error) {
 		return c.Conn.Read(p)
 	}
 	n := copy(p, c.replay)
-	if c.replay = c.replay[n:]; len(c.replay) == 0 {
+	c.replay = c.replay[n:]
+	if len(c.replay) == 0 {
 		c.replay = nil
 	}
 	return n, nil

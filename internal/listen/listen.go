@@ -3,9 +3,8 @@
 // port while gRPC stays on grpc-go's own transport, which is much faster than
 // grpc.Server.ServeHTTP.
 //
-// Serve a port's GRPC listener with a grpc.Server that has [Credentials], and
-// its HTTP listener with a server from [NewHTTPServer]. One of each can serve
-// any number of ports.
+// Serve a port with a grpc.Server that has [Credentials], and a server from
+// [NewHTTPServer]. One of each can serve any number of ports.
 package listen
 
 import (
@@ -49,7 +48,7 @@ type Options struct {
 	Peer bool
 	// ReusePort sets SO_REUSEPORT. SO_REUSEADDR is always set.
 	ReusePort bool
-	// Limit bounds the open connections of all the ports that share it. Nil is no bound.
+	// Limit bounds the open connections of all the ports that share it.
 	Limit *Limit
 	// MaxStreams is the servers' bound on the streams of an HTTP/2 connection,
 	// which a port announces ahead of them. Zero is no bound.
@@ -67,9 +66,6 @@ type Limit struct{ slots chan struct{} }
 func NewLimit(n int) *Limit { return &Limit{slots: make(chan struct{}, n)} }
 
 func (l *Limit) acquire() bool {
-	if l == nil {
-		return true
-	}
 	select {
 	case l.slots <- struct{}{}:
 		return true
@@ -78,14 +74,9 @@ func (l *Limit) acquire() bool {
 	}
 }
 
-func (l *Limit) release() {
-	if l != nil {
-		<-l.slots
-	}
-}
+func (l *Limit) release() { <-l.slots }
 
-// Port is one listening socket. Clients wait in the kernel's queue until a
-// server first accepts from one of its listeners.
+// Port is one listening socket. Clients wait in the kernel's queue until Serve.
 type Port struct {
 	opts          Options
 	socket        net.Listener
@@ -159,20 +150,15 @@ func (p *Port) Plain() bool { return p.plain }
 // Secure reports whether the port takes connections with TLS.
 func (p *Port) Secure() bool { return p.secure }
 
-// GRPC returns the listener of gRPC connections, or nil in mode HTTPOnly.
-func (p *Port) GRPC() net.Listener {
-	if p.grpc == nil {
-		return nil
+// Serve gives the port's connections to two servers' Serve methods, in the
+// background, until the port is closed. It calls only those that its mode needs.
+func (p *Port) Serve(serveGRPC, serveHTTP func(net.Listener) error) {
+	if p.grpc != nil {
+		go func() { _ = serveGRPC(p.grpc) }()
 	}
-	return p.grpc
-}
-
-// HTTP returns the listener of other connections, or nil in mode GRPCOnly.
-func (p *Port) HTTP() net.Listener {
-	if p.http == nil {
-		return nil
+	if p.http != nil {
+		go func() { _ = serveHTTP(p.http) }()
 	}
-	return p.http
 }
 
 // Close closes the socket, its listeners and the connections that no server has

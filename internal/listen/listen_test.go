@@ -69,7 +69,7 @@ func parseURLs(t *testing.T, texts ...string) (urls []url.URL) {
 }
 
 // serveGRPC answers every call with what describe makes of its context.
-func serveGRPC(t *testing.T, describe func(context.Context) string, listeners ...net.Listener) {
+func serveGRPC(t *testing.T, describe func(context.Context) string, listeners ...net.Listener) *grpc.Server {
 	server := grpc.NewServer(grpc.Creds(Credentials()), grpc.UnknownServiceHandler(func(_ any, s grpc.ServerStream) error {
 		if err := s.RecvMsg(new(wrapperspb.BytesValue)); err != nil {
 			return err
@@ -80,6 +80,7 @@ func serveGRPC(t *testing.T, describe func(context.Context) string, listeners ..
 		go func() { _ = server.Serve(l) }()
 	}
 	t.Cleanup(server.Stop)
+	return server
 }
 
 // serve opens one port whose servers answer with the protocol and the client's name.
@@ -88,32 +89,31 @@ func serve(t *testing.T, opts Options, urls ...string) *Port {
 	if opts.Log == nil {
 		opts.Log = slog.New(slog.DiscardHandler)
 	}
+	if opts.Limit == nil {
+		opts.Limit = NewLimit(100)
+	}
 	ports, err := Open(parseURLs(t, urls...), opts)
 	must(t, err)
 	if len(ports) != 1 {
 		t.Fatalf("got %d ports, want 1", len(ports))
 	}
 	port := ports[0]
-	if port.GRPC() != nil {
-		serveGRPC(t, func(ctx context.Context) string {
-			if p, _ := peer.FromContext(ctx); p.AuthInfo != nil {
-				return "gRPC " + p.AuthInfo.(credentials.TLSInfo).State.VerifiedChains[0][0].Subject.CommonName
-			}
-			return "gRPC "
-		}, port.GRPC())
-	}
-	if port.HTTP() != nil {
-		server := NewHTTPServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			_, _ = io.Copy(io.Discard, r.Body)
-			name := ""
-			if r.TLS != nil {
-				name = r.TLS.VerifiedChains[0][0].Subject.CommonName
-			}
-			_, _ = fmt.Fprint(w, r.Proto, " ", name)
-		}), opts.MaxStreams, opts.Log)
-		go func() { _ = server.Serve(port.HTTP()) }()
-		t.Cleanup(func() { _ = server.Close() })
-	}
+	grpcServer := serveGRPC(t, func(ctx context.Context) string {
+		if p, _ := peer.FromContext(ctx); p.AuthInfo != nil {
+			return "gRPC " + p.AuthInfo.(credentials.TLSInfo).State.VerifiedChains[0][0].Subject.CommonName
+		}
+		return "gRPC "
+	})
+	httpServer := NewHTTPServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		name := ""
+		if r.TLS != nil {
+			name = r.TLS.VerifiedChains[0][0].Subject.CommonName
+		}
+		_, _ = fmt.Fprint(w, r.Proto, " ", name)
+	}), opts.MaxStreams, opts.Log)
+	t.Cleanup(func() { _ = httpServer.Close() })
+	port.Serve(grpcServer.Serve, httpServer.Serve)
 	return port
 }
 
@@ -358,9 +358,9 @@ func TestSilentClient(t *testing.T) {
 	port := serve(t, Options{TLS: serverTLS, HandshakeTimeout: time.Hour}, "https://127.0.0.1:0")
 	silent := dial(t, port)
 	want(t, callGRPC(t, port.Addr().String(), clientTLS), "gRPC alice")
-	must(t, port.GRPC().Close())
+	must(t, port.grpc.Close())
 	want(t, callHTTP(t, port.Addr().String(), clientTLS, 1), "HTTP/1.1 alice")
-	must(t, port.HTTP().Close())
+	must(t, port.http.Close())
 	wantClosed(t, silent)
 }
 
@@ -417,9 +417,9 @@ func TestReusePort(t *testing.T) {
 
 func TestInProcessKnowsItsOwnCalls(t *testing.T) {
 	trusted, other := NewInProcess(), NewInProcess()
-	ports, err := Open(parseURLs(t, "http://127.0.0.1:0"), Options{Mode: GRPCOnly})
+	ports, err := Open(parseURLs(t, "http://127.0.0.1:0"), Options{Mode: GRPCOnly, Limit: NewLimit(1)})
 	must(t, err)
-	serveGRPC(t, func(ctx context.Context) string { return fmt.Sprint(trusted.Accepted(ctx)) }, trusted, other, ports[0].GRPC())
+	serveGRPC(t, func(ctx context.Context) string { return fmt.Sprint(trusted.Accepted(ctx)) }, trusted, other, ports[0].grpc)
 	for l, accepted := range map[*InProcess]string{trusted: "true", other: "false"} {
 		conn, err := l.Dial()
 		must(t, err)

@@ -20,20 +20,26 @@ const keepAlive = 30 * time.Second
 // address is where a URL listens, in the terms of net.Listen.
 type address struct{ network, name string }
 
+// Address returns the arguments with which to listen on u or dial it.
+func Address(u url.URL) (network, name string) {
+	if u.Scheme == "unix" || u.Scheme == "unixs" {
+		return "unix", u.Opaque + u.Host + u.Path // "unix://localhost:2379" names a file in the working directory
+	}
+	return "tcp", u.Host
+}
+
+// IsTLS reports whether connections to u use TLS.
+func IsTLS(u url.URL) bool { return u.Scheme == "https" || u.Scheme == "unixs" }
+
 func parseURL(u url.URL) (addr address, secure bool, err error) {
-	switch u.Scheme {
-	case "http", "https":
-		addr = address{"tcp", u.Host}
-	case "unix", "unixs":
-		// "unix://localhost:2379" names a file in the working directory.
-		addr = address{"unix", u.Opaque + u.Host + u.Path}
-	default:
-		return addr, false, errors.New("the scheme must be http, https, unix or unixs")
+	addr.network, addr.name = Address(u)
+	switch {
+	case addr.network == "tcp" && u.Scheme != "http" && u.Scheme != "https":
+		err = errors.New("the scheme must be http, https, unix or unixs")
+	case addr.name == "":
+		err = errors.New("the URL has no address")
 	}
-	if addr.name == "" {
-		return addr, false, errors.New("the URL has no address")
-	}
-	return addr, u.Scheme == "https" || u.Scheme == "unixs", nil
+	return addr, IsTLS(u), err
 }
 
 func bind(addr address, reusePort bool) (net.Listener, error) {

@@ -19,6 +19,7 @@ import (
 	"go.etcd.io/etcd/api/v3/version"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/plinthdb/plinth/internal/listen"
 	"github.com/plinthdb/plinth/internal/wire"
 	"github.com/plinthdb/plinth/internal/wire/leasepb"
 )
@@ -87,9 +88,9 @@ func (c *Client) do(ctx context.Context, method, peerURL, path string, header ht
 		return nil, err
 	}
 	transport, target := c.tcp, url.URL{Scheme: peer.Scheme, Host: peer.Host, Path: path}
-	if peer.Scheme == "unix" || peer.Scheme == "unixs" {
+	if network, socket := listen.Address(*peer); network == "unix" {
 		// Connections are pooled by host, so the socket's path must pass for one.
-		transport, target.Host = c.unix, hex.EncodeToString([]byte(peer.Host+peer.Path))
+		transport, target.Host = c.unix, hex.EncodeToString([]byte(socket))
 		target.Scheme = strings.Replace(peer.Scheme, "unix", "http", 1)
 	}
 	req, err := http.NewRequestWithContext(ctx, method, target.String(), body)
@@ -173,23 +174,22 @@ func (c *Client) Members(ctx context.Context, peerURL string) (wire.ID, []wire.M
 type Version struct {
 	Server  string // an etcd release, such as 3.6.17
 	Cluster string // such as 3.6.0; empty until the cluster has decided
-	Plinth  bool
 }
 
-// Check returns an error, such as ErrTooOld, if Plinth cannot be in one cluster with the peer.
+// Check returns an error if Plinth cannot be in one cluster with the peer.
 func (v Version) Check() error { return checkVersion(v.Server) }
 
 // Version asks a peer what it runs.
 func (c *Client) Version(ctx context.Context, peerURL string) (Version, error) {
 	var v version.Versions
-	header, err := c.call(ctx, peerURL, call{method: http.MethodGet, path: pathVersion, limit: maxSmallBody, decode: intoJSON(&v)})
+	_, err := c.call(ctx, peerURL, call{method: http.MethodGet, path: pathVersion, limit: maxSmallBody, decode: intoJSON(&v)})
 	if err != nil {
 		return Version{}, err
 	}
-	if v.Cluster == versionUndecided {
+	if v.Cluster == wire.Undecided {
 		v.Cluster = ""
 	}
-	return Version{Server: v.Server, Cluster: v.Cluster, Plinth: header.Get(headerPlinth) != ""}, nil
+	return Version{Server: v.Server, Cluster: v.Cluster}, nil
 }
 
 func (c *Client) callProto(ctx context.Context, peerURL, path string, req, resp proto.Message, limit int64) error {
@@ -252,10 +252,4 @@ func (c *Client) Promote(ctx context.Context, peerURL string, id wire.ID, token 
 	path := pathPromote + strconv.FormatUint(uint64(id), 10)
 	_, err := c.call(ctx, peerURL, call{http.MethodPost, path, header, nil, maxMembersBody, intoJSON(&members)})
 	return members, err
-}
-
-// DowngradeEnabled asks a peer whether its cluster is being downgraded.
-func (c *Client) DowngradeEnabled(ctx context.Context, peerURL string) (enabled bool, err error) {
-	_, err = c.call(ctx, peerURL, call{method: http.MethodGet, path: pathDowngrade, limit: maxSmallBody, decode: intoJSON(&enabled)})
-	return enabled, err
 }

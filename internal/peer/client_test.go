@@ -1,8 +1,10 @@
 package peer
 
 import (
+	"context"
 	"errors"
 	"math"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"reflect"
@@ -15,12 +17,18 @@ import (
 	"github.com/plinthdb/plinth/internal/wire"
 )
 
+// downgradeEnabled makes a call that only etcd members make.
+func downgradeEnabled(ctx context.Context, c *Client, peerURL string) (enabled bool, err error) {
+	_, err = c.call(ctx, peerURL, call{method: http.MethodGet, path: pathDowngrade, limit: maxSmallBody, decode: intoJSON(&enabled)})
+	return enabled, err
+}
+
 func TestCalls(t *testing.T) {
 	n, c, ctx := startNode(t, 1), testClient(), t.Context()
 	if cluster, members, err := c.Members(ctx, n.url()); err != nil || cluster != testCluster || !reflect.DeepEqual(members, n.Members()) {
 		t.Errorf("Members: %v, %v, %v", cluster, members, err)
 	}
-	if v, err := c.Version(ctx, n.url()); err != nil || v != (Version{wire.EtcdVersion, "3.6.0", true}) || v.Check() != nil {
+	if v, err := c.Version(ctx, n.url()); err != nil || v != (Version{wire.EtcdVersion, "3.6.0"}) || v.Check() != nil {
 		t.Errorf("Version: %v, %v", v, err)
 	}
 	if ttl, err := c.RenewLease(ctx, n.url(), 6); err != nil || ttl != 7 {
@@ -39,7 +47,7 @@ func TestCalls(t *testing.T) {
 	if members, err := c.Promote(ctx, n.url(), want[0].ID, "token.1"); err != nil || !reflect.DeepEqual(members, want) {
 		t.Errorf("Promote: %v, %v", members, err)
 	}
-	if enabled, err := c.DowngradeEnabled(ctx, n.url()); err != nil || !enabled {
+	if enabled, err := downgradeEnabled(ctx, c, n.url()); err != nil || !enabled {
 		t.Errorf("DowngradeEnabled: %v, %v", enabled, err)
 	}
 }
@@ -56,7 +64,7 @@ func TestErrorsSurviveTheTrip(t *testing.T) {
 		_, ttl := c.LeaseTimeToLive(ctx, n.url(), &pb.LeaseTimeToLiveRequest{ID: 1})
 		_, hash := c.HashKV(ctx, n.url(), testCluster, 1)
 		_, promote := c.Promote(ctx, n.url(), 1, "")
-		_, downgrade := c.DowngradeEnabled(ctx, n.url())
+		_, downgrade := downgradeEnabled(ctx, c, n.url())
 		for i, got := range []error{renew, ttl, hash, promote, downgrade} {
 			if !errors.Is(got, want) {
 				t.Errorf("call %d: got %v, want %v", i, got, want)
@@ -79,13 +87,13 @@ func TestOtherServersAnswers(t *testing.T) {
 	defer server.Close()
 	c, ctx := testClient(), t.Context()
 
-	if v, err := c.Version(ctx, server.URL); err != nil || v != (Version{Server: "3.5.12"}) || !errors.Is(v.Check(), ErrTooOld) {
+	if v, err := c.Version(ctx, server.URL); err != nil || v != (Version{Server: "3.5.12"}) || !errors.Is(v.Check(), errTooOld) {
 		t.Errorf("Version: %v, %v", v, err)
 	}
 	if _, _, err := c.Members(ctx, server.URL); err == nil {
 		t.Error("followed a redirect")
 	}
-	if _, err := c.DowngradeEnabled(ctx, server.URL); err == nil || !strings.Contains(err.Error(), "limit") {
+	if _, err := downgradeEnabled(ctx, c, server.URL); err == nil || !strings.Contains(err.Error(), "limit") {
 		t.Errorf("a long answer: %v", err)
 	}
 	if _, err := c.RenewLease(ctx, server.URL, 1); err == nil || errors.Is(err, rpctypes.ErrGRPCLeaseNotFound) {
@@ -93,5 +101,20 @@ func TestOtherServersAnswers(t *testing.T) {
 	}
 	if _, err := c.LeaseTimeToLive(ctx, server.URL, &pb.LeaseTimeToLiveRequest{}); !errors.Is(err, errOtherLease) {
 		t.Errorf("an empty answer: %v", err)
+	}
+}
+
+func TestEverySpellingOfASocketIsDialled(t *testing.T) {
+	errDialled := errors.New("dialled")
+	for peerURL, want := range map[string]string{"unix:a": "a", "unix://a:1": "a:1", "unixs:///run/a": "/run/a"} {
+		dial := func(_ context.Context, network, address string) (net.Conn, error) {
+			if network != "unix" || address != want {
+				t.Errorf("%s: dialled %s %q", peerURL, network, address)
+			}
+			return nil, errDialled
+		}
+		if _, err := NewClient(dial, dial).Version(t.Context(), peerURL); !errors.Is(err, errDialled) {
+			t.Errorf("%s: %v", peerURL, err)
+		}
 	}
 }

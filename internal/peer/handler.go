@@ -13,7 +13,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"go.etcd.io/etcd/api/v3/version"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/plinthdb/plinth/internal/wire"
@@ -195,9 +194,7 @@ func serveProbe(w http.ResponseWriter, _ *http.Request) {
 }
 
 func (t *Transport) serveVersion(w http.ResponseWriter, _ *http.Request) {
-	cluster := t.cfg.Member.ClusterVersion()
-	w.Header().Set(headerPlinth, "1")
-	replyJSON(w, version.Versions{Server: wire.EtcdVersion, Cluster: cmp.Or(cluster, versionUndecided), Storage: cmp.Or(cluster, "unknown")}, nil)
+	replyJSON(w, wire.Versions(t.cfg.Member.ClusterVersion()), nil)
 }
 
 func (t *Transport) serveMembers(w http.ResponseWriter, _ *http.Request) {

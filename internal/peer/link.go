@@ -111,7 +111,7 @@ func (l *link) do(ctx context.Context, method, path string, body io.Reader) (*ht
 // post sends one message, with no stream.
 func (l *link) post(ctx context.Context, m *raftpb.Message) error {
 	if l.tooOld.Load() {
-		return ErrTooOld
+		return errTooOld
 	}
 	b, err := proto.Marshal(m)
 	if err != nil {
@@ -176,7 +176,7 @@ func (l *link) readStream(kind streamKind) error {
 	}
 	defer func() { _ = resp.Body.Close() }()
 	err = checkVersion(resp.Header.Get(headerVersion))
-	l.tooOld.Store(errors.Is(err, ErrTooOld))
+	l.tooOld.Store(errors.Is(err, errTooOld))
 	if err != nil {
 		l.t.log.warn(logRefusedPeer, l.id, err)
 		return err

@@ -33,14 +33,12 @@ const (
 	headerVersion    = "X-Server-Version"
 	headerMinVersion = "X-Min-Cluster-Version"
 	headerPeerURLs   = "X-Peerurls"
-	headerPlinth     = "X-Plinth"
 
-	versionUndecided = "not_decided"
-	logRefusedPeer   = "refused a peer"
+	logRefusedPeer = "refused a peer"
 )
 
-// ErrTooOld is the refusal of a peer that runs etcd 3.5 or earlier.
-var ErrTooOld = errors.New("a Plinth member cannot share a cluster with etcd before 3.6: " +
+// errTooOld is the refusal of a peer that runs etcd 3.5 or earlier.
+var errTooOld = errors.New("a Plinth member cannot share a cluster with etcd before 3.6: " +
 	"stop the whole cluster and start Plinth on its data directories, or restore a snapshot")
 
 // Peers recognise these by their texts.
@@ -56,7 +54,7 @@ func checkVersion(server string) error {
 		return fmt.Errorf("the peer gives %.40q as its etcd version", server)
 	}
 	if v.Major < 3 || v.Major == 3 && v.Minor < 6 {
-		return fmt.Errorf("etcd %d.%d: %w", v.Major, v.Minor, ErrTooOld)
+		return fmt.Errorf("etcd %d.%d: %w", v.Major, v.Minor, errTooOld)
 	}
 	return nil
 }

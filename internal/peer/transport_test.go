@@ -237,7 +237,7 @@ func TestDoesNotListenToEtcd35(t *testing.T) {
 	a := startNode(t, 1)
 	a.SetPeers([]wire.Member{{ID: 2, PeerURLs: []string{old.URL}}})
 	eventually(t, "a few attempts", func() bool { return dials.Load() > 4 })
-	if err := a.link(2).post(t.Context(), message(raftpb.MsgVote)); !errors.Is(err, ErrTooOld) {
+	if err := a.link(2).post(t.Context(), message(raftpb.MsgVote)); !errors.Is(err, errTooOld) {
 		t.Errorf("POST: %v", err)
 	}
 	if a.logs.count(logRefusedPeer) != 1 || a.logs.count("restore a snapshot") == 0 || a.logs.count("connected to") != 0 {

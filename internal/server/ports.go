@@ -3,7 +3,6 @@ package server
 import (
 	"cmp"
 	"context"
-	"errors"
 	"log/slog"
 	"net"
 	"net/http"
@@ -83,7 +82,8 @@ func (s *Server) openPorts() error {
 	}
 	clients := listen.Options{Limit: listen.NewLimit(cfg.Limits.MaxConnections), MaxStreams: cfg.Limits.MaxConcurrentStreams}
 	clientsHTTP := clients
-	if clientsHTTP.Mode = listen.HTTPOnly; len(cfg.Listen.ClientHTTP) > 0 {
+	clientsHTTP.Mode = listen.HTTPOnly
+	if len(cfg.Listen.ClientHTTP) > 0 {
 		clients.Mode = listen.GRPCOnly
 	}
 	metrics := listen.Options{Mode: listen.HTTPOnly, Limit: listen.NewLimit(sideConnectionsMax)}
@@ -140,24 +140,12 @@ func (s *Server) serve(urls []url.URL, options listen.Options, handler http.Hand
 		for _, port := range opened {
 			_ = port.Close() // the servers may have closed it already
 		}
-		return ignoreClosed(httpServer.Close())
+		return httpServer.Close()
 	})
 	for _, port := range opened {
-		if l := port.GRPC(); l != nil {
-			go func() { _ = s.api.Serve(l) }() // a port ends only when it is closed
-		}
-		if l := port.HTTP(); l != nil {
-			go func() { _ = httpServer.Serve(l) }()
-		}
+		port.Serve(s.api.Serve, httpServer.Serve)
 	}
 	return opened, nil
-}
-
-func ignoreClosed(err error) error {
-	if errors.Is(err, net.ErrClosed) {
-		return nil
-	}
-	return err
 }
 
 func (p *ports) logServing(log *slog.Logger) {
