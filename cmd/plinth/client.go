@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/pkg/v3/flags"
 	"go.uber.org/zap"
 	"golang.org/x/term"
 )
@@ -45,14 +46,7 @@ func addConnectionFlags(command *cobra.Command) *connection {
 
 // config returns the settings that the flags give or, for a flag that was not given, its ETCDCTL_ variable.
 func (c *connection) config(ctx context.Context) (_ *clientv3.Config, err error) {
-	c.flags.VisitAll(func(f *pflag.Flag) {
-		name := "ETCDCTL_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
-		if value := os.Getenv(name); value != "" && !f.Changed {
-			if errSet := c.flags.Set(f.Name, value); errSet != nil {
-				err = errors.Join(err, fmt.Errorf("%s: %w", name, errSet))
-			}
-		}
-	})
+	err = flags.SetPflagsFromEnv(nil, "ETCDCTL", c.flags) // given a logger, it would exit on a variable that a flag shadows
 	for i, endpoint := range c.spec.Endpoints {
 		c.spec.Endpoints[i] = strings.TrimSpace(endpoint)
 	}

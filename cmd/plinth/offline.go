@@ -31,14 +31,14 @@ func showProgress(label string) (_ migrate.Progress, done func()) {
 	if !term.IsTerminal(int(os.Stderr.Fd())) {
 		return nil, func() {}
 	}
-	shown := int64(-1)
-	show := func(done, total int64) {
-		if percent := 100 * done / max(total, 1); percent != shown {
+	shown := -1
+	show := func(share float64) {
+		if percent := int(100 * share); percent != shown {
 			shown = percent
 			fmt.Fprintf(os.Stderr, "\r%s: %3d%%", label, percent)
 		}
 	}
-	show(0, 1)
+	show(0)
 	return show, func() { fmt.Fprint(os.Stderr, "\r\x1b[K") }
 }
 
@@ -77,11 +77,13 @@ It can be killed and run again. etcd's files are kept, unchanged, in DIR/member.
 			o.QuotaBytes = cmp.Or(o.QuotaBytes, o.Memory.Quota())
 			go o.Memory.Govern(command.Context())
 			progress, done := showProgress("Importing")
-			if o.Progress, o.Logger = progress, slog.New(slog.DiscardHandler); progress == nil {
+			o.Progress, o.Logger = progress, slog.New(slog.DiscardHandler)
+			if progress == nil {
 				o.Logger = slog.New(slog.NewTextHandler(command.ErrOrStderr(), nil))
 			}
 			err = migrate.Import(command.Context(), dir, o)
-			if done(); err != nil {
+			done()
+			if err != nil {
 				return err
 			}
 			return say(command, "Imported %s: member %s of cluster %s.", dir.Data, dir.Member, dir.Cluster)
@@ -112,7 +114,8 @@ func verifyCommand() *cobra.Command {
 		go memory.Detect().Govern(command.Context())
 		progress, done := showProgress("Verifying")
 		s, err := migrate.VerifyDir(command.Context(), *paths, progress)
-		if done(); err != nil {
+		done()
+		if err != nil {
 			return err
 		}
 		return say(command, "%s is sound: member %s of cluster %s, log index %d, %s.", paths.Data, s.Member, s.Cluster, s.Index, describe(s))
@@ -138,7 +141,8 @@ func retireFailoverCommand() *cobra.Command {
 	}
 	paths := addLogFlags(command)
 	command.RunE = func(command *cobra.Command, args []string) error {
-		if paths.Data = args[0]; paths.Failover == "" {
+		paths.Data = args[0]
+		if paths.Failover == "" {
 			return errors.New("--wal-failover-dir must name the directory to retire, which may hold acknowledged writes")
 		}
 		if err := migrate.RetireFailover(*paths); err != nil {

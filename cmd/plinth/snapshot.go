@@ -90,15 +90,16 @@ func download(ctx context.Context, connection *connection, w io.Writer) error {
 	progress, done := showProgress("Saving")
 	defer done()
 	stream, err := pb.NewMaintenanceClient(client.ActiveConnection()).Snapshot(ctx, &pb.SnapshotRequest{})
-	for received := int64(0); err == nil; {
+	for received := uint64(0); err == nil; {
 		var piece *pb.SnapshotResponse
 		if piece, err = stream.Recv(); errors.Is(err, io.EOF) {
 			return nil
 		} else if err == nil {
 			_, err = w.Write(piece.Blob)
 		}
-		if received += int64(len(piece.GetBlob())); progress != nil {
-			progress(received, received+int64(piece.GetRemainingBytes()))
+		received += uint64(len(piece.GetBlob()))
+		if progress != nil {
+			progress(float64(received) / float64(max(1, received+piece.GetRemainingBytes())))
 		}
 	}
 	return fmt.Errorf("save a snapshot of %s: %w", endpoints[0], err)
@@ -170,7 +171,8 @@ func restoreCommand() *cobra.Command {
 		var done func()
 		o.Progress, done = showProgress("Restoring")
 		err = migrate.Restore(command.Context(), args[0], o)
-		if done(); err != nil {
+		done()
+		if err != nil {
 			return err
 		}
 		return say(command, "Restored %s: member %s of cluster %s.", o.Paths.Data, o.Self, wire.ClusterID(o.Founders))
@@ -179,20 +181,11 @@ func restoreCommand() *cobra.Command {
 }
 
 // founders reads and checks a new cluster's flags as a member would.
-func founders(ctx context.Context, flags []string) (self wire.ID, all []wire.Member, _ error) {
+func founders(ctx context.Context, flags []string) (wire.ID, []wire.Member, error) {
 	cfg, err := config.Parse(flags, nil)
 	if err != nil {
 		return 0, nil, err
 	}
-	for _, peer := range cfg.Cluster.Initial {
-		m := wire.Member{Name: peer.Name}
-		for _, u := range peer.URLs {
-			m.PeerURLs = append(m.PeerURLs, u.String())
-		}
-		if m.ID = wire.MemberID(m.PeerURLs, cfg.Cluster.Token); m.Name == cfg.Member.Name {
-			self = m.ID
-		}
-		all = append(all, m)
-	}
-	return self, all, cfg.CheckBootstrap(ctx)
+	all, self := wire.Founders(cfg.Cluster.Initial, cfg.Cluster.Token, cfg.Member.Name)
+	return self.ID, all, cfg.CheckBootstrap(ctx)
 }

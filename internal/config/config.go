@@ -9,7 +9,11 @@ import (
 	"net/url"
 	"time"
 
+	"go.etcd.io/etcd/client/pkg/v3/types"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
 	"github.com/plinthdb/plinth/internal/certs"
+	"github.com/plinthdb/plinth/internal/listen"
 	"github.com/plinthdb/plinth/internal/logging"
 )
 
@@ -58,25 +62,25 @@ type Member struct {
 	LockMemory     bool
 }
 
-// Listen says where connections are accepted. See Address and IsTLS.
+// Listen says where connections are accepted. See listen.Address.
 type Listen struct {
-	Client     []url.URL
-	ClientHTTP []url.URL // if any, Client serves only gRPC
-	Peer       []url.URL
-	Metrics    []url.URL
+	Client     types.URLs
+	ClientHTTP types.URLs // if any, Client serves only gRPC
+	Peer       types.URLs
+	Metrics    types.URLs
 	ReusePort  bool
 }
 
 // Advertise holds the URLs, sorted, by which others reach this member.
 type Advertise struct {
-	Client []url.URL
-	Peer   []url.URL
+	Client types.URLs
+	Peer   types.URLs
 }
 
 // Cluster says how the cluster is formed and how Raft keeps time.
 type Cluster struct {
-	Initial         []Peer // sorted by name; empty exactly when Discovery is enabled
-	Existing        bool   // join a running cluster instead of founding one
+	Initial         types.URLsMap // peer URLs by name; empty exactly when Discovery is enabled
+	Existing        bool          // join a running cluster instead of founding one
 	Token           string
 	ForceNew        bool
 	Heartbeat       time.Duration
@@ -86,31 +90,20 @@ type Cluster struct {
 	RaiseVersion    bool
 }
 
-// A Peer is one member of the initial cluster.
-type Peer struct {
-	Name string
-	URLs []url.URL // sorted
-}
-
 // Discovery finds the initial cluster through DNS or through another cluster.
 type Discovery struct {
 	SRVDomain string
 	SRVName   string
 
-	Endpoints         []string // set together with Token
-	Token             string
-	DialTimeout       time.Duration
+	Token             string          // set together with Client.Endpoints
+	Client            clientv3.Config // its Username is without the ":password" that the flag may carry
 	RequestTimeout    time.Duration
-	KeepaliveTime     time.Duration
-	KeepaliveTimeout  time.Duration
 	InsecureTransport bool // false whenever TLS names a file or skips verification
 	TLS               certs.Settings
-	User              string // without the ":password" that the flag may carry
-	Password          string
 }
 
 // Enabled reports whether the initial cluster has to be discovered.
-func (d Discovery) Enabled() bool { return d.SRVDomain != "" || len(d.Endpoints) > 0 }
+func (d Discovery) Enabled() bool { return d.SRVDomain != "" || len(d.Client.Endpoints) > 0 }
 
 // Auth holds the settings of tokens and password hashes.
 type Auth struct {
@@ -191,15 +184,7 @@ func (c *Config) PeerLocalAddr() netip.Addr {
 	return netip.Addr{}
 }
 
-// Address returns the arguments with which to listen on u or dial it.
-func Address(u url.URL) (network, address string) {
-	if isUnix(u) {
-		return "unix", u.Opaque + u.Host + u.Path
-	}
-	return "tcp", u.Host
+func isUnix(u url.URL) bool {
+	network, _ := listen.Address(u)
+	return network == "unix"
 }
-
-// IsTLS reports whether connections to u use TLS.
-func IsTLS(u url.URL) bool { return u.Scheme == "https" || u.Scheme == "unixs" }
-
-func isUnix(u url.URL) bool { return u.Scheme == "unix" || u.Scheme == "unixs" }

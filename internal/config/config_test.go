@@ -10,7 +10,10 @@ import (
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/client/pkg/v3/types"
+
 	"github.com/plinthdb/plinth/internal/certs"
+	"github.com/plinthdb/plinth/internal/listen"
 )
 
 // parse reads a shell-like line, in which words that start with ETCD_ are variables.
@@ -67,7 +70,7 @@ func TestKubeadm(t *testing.T) {
 		--trusted-ca-file=/etc/kubernetes/pki/etcd/ca.crt `
 	const pki = "/etc/kubernetes/pki/etcd/"
 	client, peer := url.URL{Scheme: "https", Host: "192.0.2.11:2379"}, []url.URL{{Scheme: "https", Host: "192.0.2.11:2380"}}
-	want := Default()
+	want := mustParse(t, "")
 	want.Member = Member{Name: "instance", DataDir: "/var/lib/etcd"}
 	want.Listen = Listen{
 		Client:  []url.URL{{Scheme: "https", Host: "127.0.0.1:2379"}, client},
@@ -75,7 +78,7 @@ func TestKubeadm(t *testing.T) {
 		Metrics: []url.URL{{Scheme: "http", Host: "127.0.0.1:2381"}},
 	}
 	want.Advertise = Advertise{Client: []url.URL{client}, Peer: peer}
-	want.Cluster.Initial = []Peer{{"instance", peer}}
+	want.Cluster.Initial = types.URLsMap{"instance": peer}
 	want.ClientTLS = certs.Settings{
 		CertFile: pki + "server.crt", KeyFile: pki + "server.key", TrustedCAFile: pki + "ca.crt",
 		ClientCertAuth: true, MinVersion: tls.VersionTLS13, ValidityYears: 1,
@@ -91,23 +94,23 @@ func TestKubeadm(t *testing.T) {
 }
 
 func TestDefaults(t *testing.T) {
-	c := Default()
-	wantEqual(t, mustParse(t, ""), c)
+	c := mustParse(t, "")
 	wantEqual(t, c.Member.DataDir, "default.etcd")
 	wantEqual(t, c.Limits, Limits{MaxRequestBytes: 3 << 19, MaxTxnOps: 128, MaxConcurrentStreams: 1<<32 - 1, MaxConnections: 16384})
 	wantEqual(t, c.Cluster, Cluster{
-		Initial: []Peer{{"default", []url.URL{{Scheme: "http", Host: "localhost:2380"}}}}, Token: "etcd-cluster",
+		Initial: types.URLsMap{"default": {{Scheme: "http", Host: "localhost:2380"}}}, Token: "etcd-cluster",
 		Heartbeat: 100 * time.Millisecond, ElectionTimeout: time.Second, StrictReconfig: true, MaxLearners: 1,
 	})
 	wantEqual(t, mustParse(t, `--name= --snapshot-count=0 --snapshot-catchup-entries=0 --auth-token-ttl=0 --bcrypt-cost=0
 		--watch-progress-notify-interval=0 --warning-apply-duration=0 --warning-unary-request-duration=0 --cors=
+		--host-whitelist= --discovery-dial-timeout=0 --discovery-request-timeout=0 --discovery-keepalive-time=0 --discovery-keepalive-timeout=0
 		--max-concurrent-streams=0 --self-signed-cert-validity=0 --enable-v2=false --proxy=off ETCD_DATA_DIR=`), c)
 }
 
 func TestSpellings(t *testing.T) {
 	want := mustParse(t, "--name=a --max-learners=3 --enable-pprof=true")
 	wantEqual(t, want.Member.DataDir, "a.etcd")
-	wantEqual(t, want.Cluster.Initial[0].Name, "a")
+	wantEqual(t, want.Cluster.Initial.String(), "a=http://localhost:2380")
 	wantEqual(t, mustParse(t, "-name b -name a -experimental-max-learners 3 -enable-pprof --"), want)
 	wantEqual(t, mustParse(t, "ETCD_NAME=a ETCD_EXPERIMENTAL_MAX_LEARNERS=3 ETCD_ENABLE_PPROF=1"), want)
 	fromWindows, err := Parse([]string{"--enable-pprof\r"}, []string{"ETCD_NAME=a\r", "ETCD_MAX_LEARNERS= 3\r", "ETCD_WAL_DIR=\r", "PATH=/bin"})
@@ -125,12 +128,12 @@ func TestDerivedValues(t *testing.T) {
 
 	c := mustParse(t, "--discovery-endpoints=a:1,b:1 --discovery-token=t --discovery-user=u:p:q --discovery-cacert=ca")
 	d := c.Discovery
-	wantEqual(t, []any{len(c.Cluster.Initial), d.User, d.Password, d.InsecureTransport}, []any{0, "u", "p:q", false})
+	wantEqual(t, []any{len(c.Cluster.Initial), d.Client.Username, d.Client.Password, d.InsecureTransport}, []any{0, "u", "p:q", false})
 
 	c = mustParse(t, "--initial-cluster=b=http://b:2,a=http://a:1,b=http://b:1")
-	wantEqual(t, c.Cluster.Initial, []Peer{
-		{"a", []url.URL{{Scheme: "http", Host: "a:1"}}},
-		{"b", []url.URL{{Scheme: "http", Host: "b:1"}, {Scheme: "http", Host: "b:2"}}},
+	wantEqual(t, c.Cluster.Initial, types.URLsMap{
+		"a": {{Scheme: "http", Host: "a:1"}},
+		"b": {{Scheme: "http", Host: "b:1"}, {Scheme: "http", Host: "b:2"}},
 	})
 
 	const advertise = "--initial-advertise-peer-urls=http://127.0.0.1:1,http://192.0.2.1:1 "
@@ -140,7 +143,7 @@ func TestDerivedValues(t *testing.T) {
 	for text, want := range map[string]string{
 		"unix://a.sock:1": "unix a.sock:1", "unix:///run/a": "unix /run/a", "unix:a": "unix a", "http://[::1]:1": "tcp [::1]:1",
 	} {
-		network, address := Address(mustParse(t, "--listen-peer-urls="+text).Listen.Peer[0])
+		network, address := listen.Address(mustParse(t, "--listen-peer-urls="+text).Listen.Peer[0])
 		wantEqual(t, network+" "+address, want)
 	}
 }

@@ -112,7 +112,8 @@ func (r *fileReader) mapping(prefix string, n *yaml.Node) error {
 		return fmt.Errorf("line %d: want lines of the form \"key: value\"", n.Line)
 	}
 	// Checked first, since the decoder's search for repeated keys is quadratic.
-	if r.visited += len(n.Content) / 2; r.visited > maxFileKeys {
+	r.visited += len(n.Content) / 2
+	if r.visited > maxFileKeys {
 		return fmt.Errorf("more than %d keys", maxFileKeys)
 	}
 	var entries map[string]yaml.Node

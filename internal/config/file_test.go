@@ -103,5 +103,5 @@ func TestFileDisplacesFlagsAndVariables(t *testing.T) {
 		_, err := parse(file + " " + setting)
 		wantError(t, setting, err, "would be ignored")
 	}
-	wantEqual(t, mustParse(t, "--config-file="+writeFile(t, "# nothing yet\n")).Member, Default().Member)
+	wantEqual(t, mustParse(t, "--config-file="+writeFile(t, "# nothing yet\n")).Member, mustParse(t, "").Member)
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"math"
 	"net/netip"
 	"net/url"
 	"slices"
@@ -12,37 +11,26 @@ import (
 	"strings"
 	"time"
 
+	"go.etcd.io/etcd/client/pkg/v3/types"
+
 	"github.com/plinthdb/plinth/internal/certs"
+	"github.com/plinthdb/plinth/internal/listen"
 )
 
 const minWatchProgress = 100 * time.Millisecond
 
 // finish fills in what depends on other settings, and validates the result.
 func (d *draft) finish() error {
-	d.Member.Name = cmp.Or(d.Member.Name, defaultName)
 	d.Member.DataDir = cmp.Or(d.Member.DataDir, d.Member.Name+".etcd")
 	if len(d.Cluster.Initial) == 0 && !d.Discovery.Enabled() {
-		d.Cluster.Initial = []Peer{{Name: d.Member.Name, URLs: slices.Clone(d.Advertise.Peer)}}
+		d.Cluster.Initial = types.URLsMap{d.Member.Name: slices.Clone(d.Advertise.Peer)}
 	}
 	for _, s := range []*certs.Settings{&d.ClientTLS, &d.PeerTLS} {
 		s.CipherSuites, s.MinVersion, s.MaxVersion = d.bothTLS.CipherSuites, d.bothTLS.MinVersion, d.bothTLS.MaxVersion
-		s.ValidityYears = cmp.Or(d.bothTLS.ValidityYears, 1)
-	}
-	for _, allowed := range []*[]string{&d.HTTP.CORS, &d.HTTP.Hosts} {
-		if len(*allowed) == 0 {
-			*allowed = []string{"*"}
-		}
+		s.ValidityYears = d.bothTLS.ValidityYears
 	}
 
-	d.Auth.TokenTTL = cmp.Or(d.Auth.TokenTTL, defaultTokenTTL)
-	d.Auth.BcryptCost = cmp.Or(d.Auth.BcryptCost, defaultBcryptCost)
-	d.Limits.MaxConcurrentStreams = cmp.Or(d.Limits.MaxConcurrentStreams, math.MaxUint32)
-	d.Slow.Apply = cmp.Or(d.Slow.Apply, defaultSlowApply)
-	d.Slow.Unary = cmp.Or(d.Slow.Unary, defaultSlowUnary)
 	h := &d.History
-	h.SnapshotCount = cmp.Or(h.SnapshotCount, defaultSnapshotCount)
-	h.CatchupEntries = cmp.Or(h.CatchupEntries, defaultCatchupEntries)
-	h.WatchProgressInterval = cmp.Or(h.WatchProgressInterval, defaultWatchProgress)
 	if h.WatchProgressInterval < minWatchProgress {
 		d.warn("--watch-progress-notify-interval is raised from %v to its minimum of %v", h.WatchProgressInterval, minWatchProgress)
 		h.WatchProgressInterval = minWatchProgress
@@ -54,8 +42,8 @@ func (d *draft) finish() error {
 	}
 
 	v := &d.Discovery
-	if v.Password == "" {
-		v.User, v.Password, _ = strings.Cut(v.User, ":")
+	if v.Client.Password == "" {
+		v.Client.Username, v.Client.Password, _ = strings.Cut(v.Client.Username, ":")
 	}
 	if v.TLS.CertFile != "" || v.TLS.TrustedCAFile != "" || v.TLS.InsecureSkipVerify {
 		v.InsecureTransport = false
@@ -63,7 +51,7 @@ func (d *draft) finish() error {
 	if err := d.setRetention(); err != nil {
 		return err
 	}
-	return d.Validate()
+	return d.validate()
 }
 
 func (d *draft) setRetention() error {
@@ -97,7 +85,7 @@ func (d *draft) advise() {
 			d.warn("--%sclient-cert-auth without --%[1]strusted-ca-file admits any certificate that the system's CAs vouch for", side.flagPrefix)
 		}
 		for _, u := range side.urls {
-			if !IsTLS(u) && (side.settings.CanServe() || side.settings.VerifiesClients()) {
+			if !listen.IsTLS(u) && (side.settings.CanServe() || side.settings.VerifiesClients()) {
 				d.warn("%s URL %s has no TLS: connections to it are neither encrypted nor asked for a certificate", side.name, &u)
 			}
 		}

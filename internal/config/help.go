@@ -3,6 +3,8 @@ package config
 import (
 	"fmt"
 	"strings"
+
+	"github.com/mitchellh/go-wordwrap"
 )
 
 const helpIntro = `Usage: plinth [flags]
@@ -38,23 +40,18 @@ func Help() string {
 			if o.def != "" && o.def != "false" {
 				usage += fmt.Sprintf("  (default %s)", o.def)
 			}
-			b.WriteString("  " + usage + "\n" + wrap("        ", strings.Fields(help)))
+			b.WriteString("  " + usage + "\n" + wrap("        ", help))
 		}
-		b.WriteString(wrap("  ", inert))
+		b.WriteString(wrap("  ", strings.Join(inert, " ")))
 	}
 	return b.String()
 }
 
-// wrap fills indented lines with words.
-func wrap(indent string, words []string) string {
+// wrap fills indented lines with text.
+func wrap(indent, text string) (lines string) {
 	const width = 80
-	var b strings.Builder
-	for len(words) > 0 {
-		line := indent + words[0]
-		for words = words[1:]; len(words) > 0 && len(line)+1+len(words[0]) <= width; words = words[1:] {
-			line += " " + words[0]
-		}
-		b.WriteString(line + "\n")
+	for line := range strings.Lines(wordwrap.WrapString(text, uint(width-len(indent)))) {
+		lines += indent + strings.TrimSpace(line) + "\n"
 	}
-	return b.String()
+	return lines
 }

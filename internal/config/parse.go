@@ -54,15 +54,6 @@ func (d *draft) warn(format string, args ...any) {
 	d.Warnings = append(d.Warnings, fmt.Sprintf(format, args...))
 }
 
-// Default returns the configuration of a member that is given no settings.
-func Default() *Config {
-	d := newDraft()
-	if err := d.finish(); err != nil {
-		panic(fmt.Sprintf("default configuration: %v", err))
-	}
-	return &d.Config
-}
-
 // Parse reads and validates a configuration. args is the command line without
 // the program's name, and environ is in the form of os.Environ. The only file
 // that Parse opens is the one that --config-file names.
@@ -109,7 +100,7 @@ func (d *draft) applyCommandLine(flags, variables []assignment) error {
 		}
 	}
 	if d.given["listen-client-urls"] != nil && d.given["advertise-client-urls"] == nil {
-		d.Advertise.Client = nil // for Validate to refuse; as in etcd, a file may leave it out
+		d.Advertise.Client = nil // for validate to refuse; as in etcd, a file may leave it out
 	}
 	return nil
 }
@@ -131,6 +122,9 @@ func (d *draft) apply(a assignment, where string) error {
 			return fmt.Errorf("invalid value for %s: %w", where, err)
 		}
 		return errors.New(hideUserinfo(fmt.Sprintf("invalid value %q for %s: %v", a.text, where, err)))
+	}
+	if o.has(zeroIsDefault) && o.value.isZero() {
+		return o.value.set(o.def)
 	}
 	if o.has(ignored) && a.text != o.def {
 		d.warn("--%s %s", o.name, o.help)

@@ -1,13 +1,13 @@
 package config
 
 import (
-	"log/slog"
 	"math"
 	"strings"
 	"time"
 
+	"go.uber.org/zap/zapcore"
+
 	"github.com/plinthdb/plinth/internal/certs"
-	"github.com/plinthdb/plinth/internal/logging"
 )
 
 // An option is one setting, under all its names.
@@ -23,10 +23,11 @@ type option struct {
 type trait uint8
 
 const (
-	experimental trait = 1 << iota // 3.5 and 3.6 spell it with "experimental-" in front
-	security                       // refused wherever it would be ignored
-	secret                         // its value is never shown
-	ignored                        // accepted, with a warning unless at its default
+	experimental  trait = 1 << iota // 3.5 and 3.6 spell it with "experimental-" in front
+	security                        // refused wherever it would be ignored
+	secret                          // its value is never shown
+	zeroIsDefault                   // as in etcd, a zero or empty value selects the default
+	ignored                         // accepted, with a warning unless at its default
 )
 
 const experimentalPrefix = "experimental-"
@@ -64,23 +65,13 @@ func section(title string, shared trait, options ...option) group {
 	return group{title, options}
 }
 
-// Defaults that a zero also selects, as in etcd.
-const (
-	defaultName           = "default"
-	defaultSnapshotCount  = 10000
-	defaultCatchupEntries = 5000
-	defaultBcryptCost     = 10
-	defaultTokenTTL       = 300 * time.Second
-	defaultWatchProgress  = 10 * time.Minute
-	defaultSlowApply      = 100 * time.Millisecond
-	defaultSlowUnary      = 300 * time.Millisecond
-)
+const defaultName = "default"
 
 // table returns every option, each bound to its field of d.
 func table(d *draft) []group {
 	return []group{
 		section("Member", 0,
-			opt("name", text(&d.Member.Name), defaultName, "Name of this member, unique in its cluster."),
+			opt("name", text(&d.Member.Name), defaultName, "Name of this member, unique in its cluster.").is(zeroIsDefault),
 			opt("data-dir", path(&d.Member.DataDir), "", "Directory for the data. If empty, `NAME.etcd`."),
 			opt("wal-dir", path(&d.Member.WALDir), "", "Directory for the write-ahead log, if it is to be outside the data directory."),
 			opt("wal-failover-dir", path(&d.Member.WALFailoverDir), "", "Directory on a second disk that takes the log while the first disk stalls. Plinth only."),
@@ -124,14 +115,14 @@ func table(d *draft) []group {
 			opt("cipher-suites", bind(kindList, &d.bothTLS.CipherSuites, parseCipherSuites), "", "Cipher suites for TLS 1.2, by their IANA names. If empty, Go's defaults."),
 			opt("tls-min-version", tlsVersion(&d.bothTLS.MinVersion), "TLS1.2", "`TLS1.2` or `TLS1.3`."),
 			opt("tls-max-version", tlsVersion(&d.bothTLS.MaxVersion), "", "`TLS1.2` or `TLS1.3`. If empty, the newest."),
-			opt("self-signed-cert-validity", number(&d.bothTLS.ValidityYears, 0, 1000), "1", "Years for which a self-signed certificate is valid."),
+			opt("self-signed-cert-validity", number(&d.bothTLS.ValidityYears, 0, 1000), "1", "Years for which a self-signed certificate is valid.").is(zeroIsDefault),
 		),
 		section("Access", security,
 			opt("auth-token", text(&d.Auth.Token), "simple", "`simple`, or `jwt,pub-key=PATH,priv-key=PATH,sign-method=METHOD,ttl=DURATION`."),
-			opt("auth-token-ttl", count(&d.Auth.TokenTTL, time.Second), "300", "Seconds for which an unused simple token stays valid."),
-			opt("bcrypt-cost", number(&d.Auth.BcryptCost, 0, 31), "10", "Cost of password hashes, from 4 to 31."),
-			opt("cors", bind(kindList, &d.HTTP.CORS, parseOrigins), "*", "Origins from which browsers may call."),
-			opt("host-whitelist", list(&d.HTTP.Hosts), "*", "Host headers accepted in HTTP requests without TLS."),
+			opt("auth-token-ttl", count(&d.Auth.TokenTTL, time.Second), "300", "Seconds for which an unused simple token stays valid.").is(zeroIsDefault),
+			opt("bcrypt-cost", number(&d.Auth.BcryptCost, 0, 31), "10", "Cost of password hashes, from 4 to 31.").is(zeroIsDefault),
+			opt("cors", bind(kindList, &d.HTTP.CORS, parseOrigins), "*", "Origins from which browsers may call.").is(zeroIsDefault),
+			opt("host-whitelist", list(&d.HTTP.Hosts), "*", "Host headers accepted in HTTP requests without TLS.").is(zeroIsDefault),
 			opt("enable-grpc-gateway", boolean(&d.HTTP.Gateway), "true", "Serve the API as JSON under `/v3/`."),
 		),
 		section("Limits", 0,
@@ -139,7 +130,7 @@ func table(d *draft) []group {
 			opt("backlog-bytes", number(&d.Limits.BacklogBytes, 0, math.MaxInt64), "0", "Bytes that a member may hold in memory ahead of a stalled disk. 0 derives it from memory. Plinth only."),
 			opt("max-request-bytes", number(&d.Limits.MaxRequestBytes, 1, math.MaxInt32), "1572864", "Size of the largest request."),
 			opt("max-txn-ops", number(&d.Limits.MaxTxnOps, 1, math.MaxInt), "128", "Most operations in a transaction."),
-			opt("max-concurrent-streams", number(&d.Limits.MaxConcurrentStreams, 0, math.MaxUint32), "4294967295", "Most open streams on one client connection."),
+			opt("max-concurrent-streams", number(&d.Limits.MaxConcurrentStreams, 0, math.MaxUint32), "4294967295", "Most open streams on one client connection.").is(zeroIsDefault),
 			opt("max-connections", number(&d.Limits.MaxConnections, 1, math.MaxInt32), "16384", "Most client connections at once. Plinth only."),
 			opt("grpc-keepalive-min-time", duration(&d.Keepalive.MinTime), "5s", "Shortest time allowed between a client's pings. As in etcd, 0 means 5m."),
 			opt("grpc-keepalive-interval", duration(&d.Keepalive.Interval), "2h", "Idle time after which the server pings a client. As in etcd, 0 here or in the timeout selects the defaults of both."),
@@ -148,9 +139,9 @@ func table(d *draft) []group {
 		section("History", 0,
 			opt("auto-compaction-mode", choice(&d.byRevision, map[string]bool{"": false, "periodic": false, "revision": true}), "periodic", "`periodic` keeps a span of time; `revision` keeps a number of revisions."),
 			opt("auto-compaction-retention", text(&d.retention), "0", "How much to keep: a duration or a number of hours, or a number of revisions. 0 keeps everything."),
-			opt("watch-progress-notify-interval", duration(&d.History.WatchProgressInterval), "10m", "Time between progress notices to idle watches that ask for them; at least 100ms.").is(experimental),
-			opt("snapshot-count", number(&d.History.SnapshotCount, 0, math.MaxUint64), "10000", "Log entries after which, at the latest, state is flushed and the log is cut."),
-			opt("snapshot-catchup-entries", number(&d.History.CatchupEntries, 0, math.MaxUint64), "5000", "Log entries kept for slow followers.").is(experimental),
+			opt("watch-progress-notify-interval", duration(&d.History.WatchProgressInterval), "10m", "Time between progress notices to idle watches that ask for them; at least 100ms.").is(experimental|zeroIsDefault),
+			opt("snapshot-count", number(&d.History.SnapshotCount, 0, math.MaxUint64), "10000", "Log entries after which, at the latest, state is flushed and the log is cut.").is(zeroIsDefault),
+			opt("snapshot-catchup-entries", number(&d.History.CatchupEntries, 0, math.MaxUint64), "5000", "Log entries kept for slow followers.").is(experimental|zeroIsDefault),
 		),
 		section("Checks and gates", 0,
 			opt("feature-gates", gates(d), "", "`Gate=true,...`. `InitialCorruptCheck` compares data with the peers' at start; `CompactHashCheck` does so after compactions; `SetMemberLocalAddr` dials peers from the advertised address. etcd's other gates are accepted and have no effect."),
@@ -165,8 +156,8 @@ func table(d *draft) []group {
 			opt("log-outputs", list(&d.Logging.Outputs), "default", "Any of `stderr` (also called `default`), `stdout`, `systemd/journal` and file paths."),
 			opt("enable-log-rotation", boolean(&d.Logging.Rotate), "false", "Rotate the one file among the log outputs."),
 			opt("log-rotation-config-json", bind(kindText, &d.Logging.Rotation, parseRotation), `{"maxsize":100}`, "Keys: `maxsize` (megabytes), `maxage` (days), `maxbackups`, `localtime`, `compress`."),
-			opt("warning-apply-duration", duration(&d.Slow.Apply), "100ms", "Log a request that takes longer to apply.").is(experimental),
-			opt("warning-unary-request-duration", duration(&d.Slow.Unary), "300ms", "Log a call that takes longer to answer.").is(experimental),
+			opt("warning-apply-duration", duration(&d.Slow.Apply), "100ms", "Log a request that takes longer to apply.").is(experimental|zeroIsDefault),
+			opt("warning-unary-request-duration", duration(&d.Slow.Unary), "300ms", "Log a call that takes longer to answer.").is(experimental|zeroIsDefault),
 			opt("metrics", choice(&d.HTTP.ExtensiveMetrics, map[string]bool{"": false, "basic": false, "extensive": true}), "basic", "`basic`, or `extensive` to add histograms of gRPC calls."),
 			opt("enable-pprof", boolean(&d.HTTP.Pprof), "false", "Serve profiles under `/debug/pprof/` on the client URLs."),
 		),
@@ -182,10 +173,10 @@ func table(d *draft) []group {
 	}
 }
 
-func logLevels() map[string]slog.Level {
-	return map[string]slog.Level{
-		"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn,
-		"error": slog.LevelError, "panic": logging.LevelPanic, "fatal": logging.LevelFatal,
+func logLevels() map[string]zapcore.Level {
+	return map[string]zapcore.Level{
+		"debug": zapcore.DebugLevel, "info": zapcore.InfoLevel, "warn": zapcore.WarnLevel,
+		"error": zapcore.ErrorLevel, "panic": zapcore.PanicLevel, "fatal": zapcore.FatalLevel,
 	}
 }
 
@@ -209,19 +200,19 @@ func discoveryOptions(d *Discovery) []option {
 	return []option{
 		opt("discovery-srv", text(&d.SRVDomain), "", "Domain whose SRV records list the initial cluster."),
 		opt("discovery-srv-name", text(&d.SRVName), "", "Suffix of the SRV service name."),
-		opt("discovery-endpoints", list(&d.Endpoints), "", "Endpoints of the cluster at which new members meet.").at(client + "endpoints"),
+		opt("discovery-endpoints", list(&d.Client.Endpoints), "", "Endpoints of the cluster at which new members meet.").at(client + "endpoints"),
 		opt("discovery-token", text(&d.Token), "", "Name under which they meet.").is(secret).at("discovery-config.token"),
-		opt("discovery-dial-timeout", duration(&d.DialTimeout), "2s", "Time allowed to connect to it.").at(client + "dial-timeout"),
-		opt("discovery-request-timeout", duration(&d.RequestTimeout), "5s", "Time allowed for a request.").at(client + "request-timeout"),
-		opt("discovery-keepalive-time", duration(&d.KeepaliveTime), "2s", "Time between pings.").at(client + "keepalive-time"),
-		opt("discovery-keepalive-timeout", duration(&d.KeepaliveTimeout), "6s", "How long a ping may go unanswered.").at(client + "keepalive-timeout"),
+		opt("discovery-dial-timeout", duration(&d.Client.DialTimeout), "2s", "Time allowed to connect to it.").is(zeroIsDefault).at(client + "dial-timeout"),
+		opt("discovery-request-timeout", duration(&d.RequestTimeout), "5s", "Time allowed for a request.").is(zeroIsDefault).at(client + "request-timeout"),
+		opt("discovery-keepalive-time", duration(&d.Client.DialKeepAliveTime), "2s", "Time between pings.").is(zeroIsDefault).at(client + "keepalive-time"),
+		opt("discovery-keepalive-timeout", duration(&d.Client.DialKeepAliveTimeout), "6s", "How long a ping may go unanswered.").is(zeroIsDefault).at(client + "keepalive-timeout"),
 		opt("discovery-insecure-transport", boolean(&d.InsecureTransport), "true", "Connect without TLS, unless one of the next four is set.").is(security).at(client + "secure.insecure-transport"),
 		opt("discovery-insecure-skip-tls-verify", boolean(&d.TLS.InsecureSkipVerify), "false", "Do not verify its certificate.").is(security).at(client + "secure.insecure-skip-tls-verify"),
 		opt("discovery-cert", path(&d.TLS.CertFile), "", "Certificate shown to it.").is(security).at(client + "secure.cert"),
 		opt("discovery-key", path(&d.TLS.KeyFile), "", "That certificate's private key.").is(security).at(client + "secure.key"),
 		opt("discovery-cacert", path(&d.TLS.TrustedCAFile), "", "CA bundle by which it is verified.").is(security).at(client + "secure.cacert"),
-		opt("discovery-user", text(&d.User), "", "`user` or `user:password` with which to log in.").is(security | secret).at(client + "auth.username"),
-		opt("discovery-password", text(&d.Password), "", "That user's password.").is(security | secret).at(client + "auth.password"),
+		opt("discovery-user", text(&d.Client.Username), "", "`user` or `user:password` with which to log in.").is(security | secret).at(client + "auth.username"),
+		opt("discovery-password", text(&d.Client.Password), "", "That user's password.").is(security | secret).at(client + "auth.password"),
 	}
 }
 
@@ -276,7 +267,7 @@ func ignoredOptions() []option {
 	for name := range strings.FieldsSeq(`cluster-active-size cluster-remove-delay cluster-sync-interval config force
 		max-result-buffer max-retry-attempts peer-election-timeout peer-heartbeat-interval retry-interval snapshot
 		test.coverprofile test.outputdir v vv`) {
-		options = append(options, opt(name, value{kindBool, anyText.set}, "", unused).at(""))
+		options = append(options, opt(name, value{kind: kindBool, set: anyText.set}, "", unused).at(""))
 	}
 	return options
 }

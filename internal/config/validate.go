@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"net/url"
@@ -13,9 +14,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/plinthdb/plinth/internal/certs"
-
 	"go.etcd.io/etcd/client/pkg/v3/types"
+
+	"github.com/plinthdb/plinth/internal/certs"
+	"github.com/plinthdb/plinth/internal/listen"
 )
 
 const (
@@ -23,9 +25,9 @@ const (
 	minBcryptCost      = 4
 )
 
-// Validate reports every area in which settings contradict each other. It uses
-// neither files nor the network. Parse has already called it.
-func (c *Config) Validate() error {
+// validate reports every area in which settings contradict each other. It uses
+// neither files nor the network.
+func (c *Config) validate() error {
 	return errors.Join(c.checkMember(), c.checkURLs(), c.checkCluster(), c.checkDiscovery(),
 		c.checkTLS(), c.checkAuth(), c.Logging.Validate())
 }
@@ -33,8 +35,6 @@ func (c *Config) Validate() error {
 func (c *Config) checkMember() error {
 	m := c.Member
 	switch failover := filepath.Clean(m.WALFailoverDir); {
-	case m.Name == "" || m.DataDir == "":
-		return errors.New("--name and --data-dir must not be empty")
 	case m.WALFailoverDir != "" && (failover == filepath.Clean(m.DataDir) || m.WALDir != "" && failover == filepath.Clean(m.WALDir)):
 		return errors.New("--wal-failover-dir must be a directory of its own, on another disk than the log's")
 	case c.Checks.CompactHashInterval <= 0:
@@ -69,8 +69,8 @@ func (c *Config) checkURLs() error {
 }
 
 func sameAddress(a, b url.URL) bool {
-	networkA, addressA := Address(a)
-	networkB, addressB := Address(b)
+	networkA, addressA := listen.Address(a)
+	networkB, addressB := listen.Address(b)
 	return networkA == networkB && addressA == addressB
 }
 
@@ -90,13 +90,13 @@ func (c *Config) checkCluster() error {
 func (c *Config) checkDiscovery() error {
 	d := c.Discovery
 	switch {
-	case d.Enabled() && len(c.Cluster.Initial) > 0, d.SRVDomain != "" && len(d.Endpoints) > 0:
+	case d.Enabled() && len(c.Cluster.Initial) > 0, d.SRVDomain != "" && len(d.Client.Endpoints) > 0:
 		return errors.New("multiple discovery or bootstrap flags are set; choose one of --initial-cluster, --discovery-endpoints and --discovery-srv")
-	case (d.Token == "") != (len(d.Endpoints) == 0):
+	case (d.Token == "") != (len(d.Client.Endpoints) == 0):
 		return errors.New("both --discovery-token and --discovery-endpoints must be set")
 	case d.SRVName != "" && d.SRVDomain == "":
 		return errors.New("--discovery-srv-name needs --discovery-srv")
-	case (d.User == "") != (d.Password == ""):
+	case (d.Client.Username == "") != (d.Client.Password == ""):
 		return errors.New("--discovery-user and --discovery-password must be given together")
 	case (d.TLS.CertFile == "") != (d.TLS.KeyFile == ""):
 		return errors.New("--discovery-cert and --discovery-key must be given together")
@@ -126,7 +126,7 @@ func (c *Config) checkTLS() error {
 		}
 	}
 	switch {
-	case slices.ContainsFunc(c.Listen.Metrics, IsTLS) && !c.ClientTLS.CanServe():
+	case slices.ContainsFunc(c.Listen.Metrics, listen.IsTLS) && !c.ClientTLS.CanServe():
 		return errors.New("client TLS key/cert (--cert-file, --key-file) must be provided for metrics secure url")
 	case c.PeerTLS.SelfSigned() && c.PeerTLS.VerifiesClients():
 		return errors.New("--peer-auto-tls makes certificates that no CA vouches for, so it cannot go with --peer-client-cert-auth or --peer-trusted-ca-file")
@@ -139,7 +139,7 @@ func (side tlsSide) check() error {
 	if err := s.Validate(); err != nil {
 		return fmt.Errorf("%s TLS: %w", side.name, err)
 	}
-	switch secure := slices.IndexFunc(side.urls, IsTLS); {
+	switch secure := slices.IndexFunc(side.urls, listen.IsTLS); {
 	case secure >= 0 && !s.CanServe():
 		return fmt.Errorf("TLS key/cert (--%scert-file, --%[1]skey-file) must be provided for %s url %s with HTTPS scheme", side.flagPrefix, side.name, &side.urls[secure])
 	case secure < 0 && s.ClientCertAuth && slices.ContainsFunc(side.urls, isExposed):
@@ -168,18 +168,15 @@ func (c *Config) checkAuth() error {
 // names are resolved only if the URLs are spelled differently.
 func (c *Config) CheckBootstrap(ctx context.Context) error {
 	owners := map[url.URL]string{}
-	var listed []url.URL
-	for _, peer := range c.Cluster.Initial {
-		for _, u := range peer.URLs {
+	for _, name := range slices.Sorted(maps.Keys(c.Cluster.Initial)) {
+		for _, u := range c.Cluster.Initial[name] {
 			if owner, taken := owners[u]; taken {
-				return fmt.Errorf("--initial-cluster gives %s to both %s and %s", &u, owner, peer.Name)
+				return fmt.Errorf("--initial-cluster gives %s to both %s and %s", &u, owner, name)
 			}
-			owners[u] = peer.Name
-		}
-		if peer.Name == c.Member.Name {
-			listed = peer.URLs
+			owners[u] = name
 		}
 	}
+	listed := c.Cluster.Initial[c.Member.Name]
 	if listed == nil {
 		return fmt.Errorf("couldn't find local name %q in the initial cluster configuration; check --name and --initial-cluster", c.Member.Name)
 	}

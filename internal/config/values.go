@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"net/url"
+	"reflect"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,6 +16,7 @@ import (
 	"go.etcd.io/etcd/client/pkg/v3/tlsutil"
 	"go.etcd.io/etcd/client/pkg/v3/types"
 
+	"github.com/plinthdb/plinth/internal/listen"
 	"github.com/plinthdb/plinth/internal/logging"
 )
 
@@ -33,22 +35,24 @@ const (
 
 // A value reads text into the field that it was made for.
 type value struct {
-	kind kind
-	set  func(string) error
+	kind   kind
+	set    func(string) error
+	isZero func() bool // of the field; nil unless bind made the value
 }
 
 func bind[T any](k kind, field *T, parse func(string) (T, error)) value {
-	return value{k, func(s string) (err error) {
+	set := func(s string) (err error) {
 		*field, err = parse(s)
 		return err
-	}}
+	}
+	return value{k, set, func() bool { return reflect.ValueOf(*field).IsZero() }}
 }
 
 func text(field *string) value {
 	return bind(kindText, field, func(s string) (string, error) { return s, nil })
 }
 
-func path(field *string) value { return value{kindPath, text(field).set} }
+func path(field *string) value { return value{kind: kindPath, set: text(field).set} }
 
 func boolean(field *bool) value { return bind(kindBool, field, parseBool) }
 
@@ -128,9 +132,9 @@ func list(field *[]string) value {
 	return bind(kindList, field, func(s string) ([]string, error) { return split(s), nil })
 }
 
-func urls(field *[]url.URL) value { return bind(kindURLs, field, parseURLs) }
+func urls(field *types.URLs) value { return bind(kindURLs, field, parseURLs) }
 
-func parseURLs(s string) ([]url.URL, error) {
+func parseURLs(s string) (types.URLs, error) {
 	items := split(s)
 	if len(items) == 0 {
 		return nil, nil
@@ -140,7 +144,7 @@ func parseURLs(s string) ([]url.URL, error) {
 		return nil, fmt.Errorf("%w; want URLs such as https://10.0.0.1:2379 or unix:///run/plinth.sock", err)
 	}
 	for _, u := range parsed {
-		if _, address := Address(u); address == "" {
+		if _, address := listen.Address(u); address == "" {
 			return nil, fmt.Errorf("%s names no socket", u.Redacted())
 		}
 		if _, err := strconv.ParseUint(u.Port(), 10, 16); err != nil && !isUnix(u) {
@@ -153,22 +157,23 @@ func parseURLs(s string) ([]url.URL, error) {
 	return parsed, nil
 }
 
-func parsePeers(s string) ([]Peer, error) {
+func parsePeers(s string) (types.URLsMap, error) {
 	byName := map[string][]string{}
 	for _, item := range split(s) {
 		name, u, _ := strings.Cut(item, "=")
-		if name, u = strings.TrimSpace(name), strings.TrimSpace(u); name == "" || u == "" {
+		name, u = strings.TrimSpace(name), strings.TrimSpace(u)
+		if name == "" || u == "" {
 			return nil, fmt.Errorf("%q is not of the form name=URL", item)
 		}
 		byName[name] = append(byName[name], u)
 	}
-	var peers []Peer
+	peers := types.URLsMap{}
 	for _, name := range slices.Sorted(maps.Keys(byName)) {
 		parsed, err := parseURLs(strings.Join(byName[name], ","))
 		if err != nil {
 			return nil, err
 		}
-		peers = append(peers, Peer{Name: name, URLs: parsed})
+		peers[name] = parsed
 	}
 	return peers, nil
 }
@@ -213,7 +218,7 @@ func gates(d *draft) value {
 		"PriorityRequest", "StopGRPCServiceOnDefrag", "TxnModeWriteWithSharedBuffer",
 	}
 	named := map[string]bool{} // AllAlpha yields to these
-	return value{kindList, func(s string) error {
+	return value{kind: kindList, set: func(s string) error {
 		for _, item := range split(s) {
 			name, setting, _ := strings.Cut(item, "=")
 			name = strings.TrimSpace(name)
@@ -244,7 +249,7 @@ var errNoV2 = errors.New("this belongs to etcd's v2 API, which Plinth does not h
 
 // v2Only accepts only the values that leave a v2 feature off.
 func v2Only(k kind, off ...string) value {
-	return value{k, func(s string) error {
+	return value{kind: k, set: func(s string) error {
 		if on, err := parseBool(s); s == "" || slices.Contains(off, s) || k == kindBool && err == nil && !on {
 			return nil
 		}

@@ -3,7 +3,6 @@ package discovery
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -29,14 +28,10 @@ const (
 )
 
 // Service holds the settings of v3 discovery, in which members meet under a token in another cluster.
-// A zero duration stands for etcd's default.
 type Service struct {
-	Endpoints                       []string
-	Token                           string
-	DialTimeout, RequestTimeout     time.Duration
-	KeepAliveTime, KeepAliveTimeout time.Duration
-	TLS                             *tls.Config // nil for none
-	User, Password                  string
+	Client         clientv3.Config
+	Token          string
+	RequestTimeout time.Duration
 }
 
 // A registryError is a fault in what the service holds, which asking again will not mend.
@@ -45,36 +40,25 @@ type registryError struct{ error }
 // Join registers this member, and waits until as many have as the token's size key asks for. The
 // first to register are the cluster. It outlasts a service that is down, for as long as ctx does.
 func (s Service) Join(ctx context.Context, self Self, log *slog.Logger) (Cluster, error) {
-	if len(s.Endpoints) == 0 || s.Token == "" {
-		return Cluster{}, errors.New("discovery: both --discovery-endpoints and --discovery-token are needed")
-	}
-	urls, err := types.NewURLs(self.PeerURLs)
-	if err != nil {
-		return Cluster{}, fmt.Errorf("discovery: advertised peer URLs: %w", err)
-	}
+	s.Client.Context, s.Client.Logger = ctx, zap.NewNop()
 	root := path.Join("/_etcd/registry", s.Token)
 	r := registry{
 		log:     log,
-		timeout: cmp.Or(s.RequestTimeout, 5*time.Second),
+		timeout: s.RequestTimeout,
 		sizeKey: root + "/_config/size",
 		prefix:  root + "/members",
-		key:     root + "/members/" + wire.MemberID(urls.StringSlice(), s.Token).String(),
-		value:   types.URLsMap{self.Name: urls}.String(),
+		key:     root + "/members/" + wire.MemberID(self.PeerURLs.StringSlice(), s.Token).String(),
+		value:   types.URLsMap{self.Name: self.PeerURLs}.String(),
 	}
 	for pause := firstRetry; ; pause = min(2*pause, lastRetry) {
-		members, err := r.join(ctx, clientv3.Config{
-			Context: ctx, Endpoints: s.Endpoints, TLS: s.TLS, Username: s.User, Password: s.Password, Logger: zap.NewNop(),
-			DialTimeout:          cmp.Or(s.DialTimeout, 2*time.Second),
-			DialKeepAliveTime:    cmp.Or(s.KeepAliveTime, 2*time.Second),
-			DialKeepAliveTimeout: cmp.Or(s.KeepAliveTimeout, 6*time.Second),
-		})
+		members, err := r.join(ctx, s.Client)
 		if err == nil {
 			return Cluster{PeerURLs: members, Token: s.Token}, nil
 		}
 		if isFinal(err) || ctx.Err() != nil {
 			return Cluster{}, fmt.Errorf("discovery: %w", cmp.Or(ctx.Err(), err))
 		}
-		log.Warn("the discovery service failed; will try again", "endpoints", s.Endpoints, "after", pause, "error", err)
+		log.Warn("the discovery service failed; will try again", "endpoints", s.Client.Endpoints, "after", pause, "error", err)
 		select {
 		case <-time.After(pause):
 		case <-ctx.Done():
@@ -98,7 +82,7 @@ type registry struct {
 	key, value      string // this member's registration
 }
 
-func (r registry) join(ctx context.Context, cfg clientv3.Config) (map[string][]string, error) {
+func (r registry) join(ctx context.Context, cfg clientv3.Config) (types.URLsMap, error) {
 	client, err := clientv3.New(cfg)
 	if err != nil {
 		return nil, err
@@ -180,8 +164,8 @@ func (r registry) awaitChange(ctx context.Context, client *clientv3.Client, afte
 }
 
 // parseMembers reads registrations, each of the form name=URL,name=URL.
-func parseMembers(founders []*mvccpb.KeyValue) (map[string][]string, error) {
-	members, taken := map[string][]string{}, map[string]bool{}
+func parseMembers(founders []*mvccpb.KeyValue) (types.URLsMap, error) {
+	members, taken := types.URLsMap{}, map[string]bool{}
 	for _, kv := range founders {
 		parsed, err := types.NewURLsMap(strings.TrimSpace(string(kv.Value)))
 		if err != nil {
@@ -191,8 +175,8 @@ func parseMembers(founders []*mvccpb.KeyValue) (map[string][]string, error) {
 			if members[name] != nil {
 				return nil, registryError{fmt.Errorf("two members registered as %q: give each its own --name, and use a new token", name)}
 			}
-			members[name] = urls.StringSlice()
-			for _, u := range members[name] {
+			members[name] = urls
+			for _, u := range urls.StringSlice() {
 				if taken[u] {
 					return nil, registryError{fmt.Errorf("the peer URL %q is registered twice", u)}
 				}

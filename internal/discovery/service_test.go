@@ -15,6 +15,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/client/pkg/v3/types"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/plinthdb/plinth/internal/wire"
@@ -49,7 +51,7 @@ func startStore(t *testing.T, pairs ...string) (*store, Service) {
 	pb.RegisterWatchServer(server, s)
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)
-	return s, Service{Endpoints: []string{listener.Addr().String()}, Token: "token"}
+	return s, Service{Client: clientv3.Config{Endpoints: []string{listener.Addr().String()}}, Token: "token", RequestTimeout: time.Minute}
 }
 
 func (s *store) put(key, value string) {
@@ -114,7 +116,7 @@ func (s *store) Watch(stream pb.Watch_WatchServer) error {
 	return err
 }
 
-var self = Self{"me", []string{"http://b.test:2", "http://a.test:1"}}
+var self = Self{"me", types.MustNewURLs([]string{"http://b.test:2", "http://a.test:1"})}
 
 func TestJoinWaitsForTheFirstToRegister(t *testing.T) {
 	s, service := startStore(t, "_config/size", "3\r\n", "members/junk", "no member", "members/z", "z=http://z.test:1\n")
@@ -124,13 +126,13 @@ func TestJoinWaitsForTheFirstToRegister(t *testing.T) {
 		s.put(root+"members/y", "y=http://y.test:1")
 		s.put(root+"members/0", "late=http://late.test:1")
 	}()
-	want := Cluster{map[string][]string{"me": {"http://a.test:1", "http://b.test:2"}, "y": {"http://y.test:1"}, "z": {"http://z.test:1"}}, "token"}
+	want := members{"me": {"http://a.test:1", "http://b.test:2"}, "y": {"http://y.test:1"}, "z": {"http://z.test:1"}}.cluster()
 	for range 2 { // a restart finds its own registration
 		if got, err := service.Join(t.Context(), self, quiet); err != nil || !reflect.DeepEqual(got, want) {
 			t.Fatalf("got %v, %v", got, err)
 		}
 	}
-	resp, err := s.Range(t.Context(), &pb.RangeRequest{Key: []byte(root + "members/" + wire.MemberID(self.PeerURLs, "token").String())})
+	resp, err := s.Range(t.Context(), &pb.RangeRequest{Key: []byte(root + "members/" + wire.MemberID(self.PeerURLs.StringSlice(), "token").String())})
 	if err != nil || len(resp.Kvs) != 1 || string(resp.Kvs[0].Value) != "me=http://a.test:1,me=http://b.test:2" {
 		t.Errorf("registered %v, %v", resp, err)
 	}

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"go.etcd.io/etcd/client/pkg/v3/types"
 )
 
 // A Resolver answers DNS queries. A *net.Resolver is one.
@@ -33,11 +35,7 @@ type SRV struct {
 // this member's too, is spelled as in DNS, because all members must derive the same IDs from them.
 func (s SRV) Find(ctx context.Context, self Self, log *slog.Logger) (Cluster, error) {
 	own := map[string]string{} // the scheme at each address that this member advertises
-	for _, raw := range self.PeerURLs {
-		u, err := url.Parse(raw)
-		if err != nil {
-			return Cluster{}, fmt.Errorf("advertised peer URL: %w", err)
-		}
+	for _, u := range self.PeerURLs {
 		addresses, err := s.resolve(ctx, u)
 		if err != nil {
 			return Cluster{}, err
@@ -50,7 +48,7 @@ func (s SRV) Find(ctx context.Context, self Self, log *slog.Logger) (Cluster, er
 	if err != nil {
 		return Cluster{}, err
 	}
-	var mine, others []*url.URL
+	var mine, others types.URLs
 	for _, u := range records {
 		addresses, err := s.resolve(ctx, u)
 		if isNotFound(err) {
@@ -71,14 +69,14 @@ func (s SRV) Find(ctx context.Context, self Self, log *slog.Logger) (Cluster, er
 	}
 	if len(mine) == 0 {
 		return Cluster{}, fmt.Errorf("cannot find local etcd member %q in SRV records: it advertises %v, and %s lists %v",
-			self.Name, self.PeerURLs, s.Domain, records)
+			self.Name, self.PeerURLs.StringSlice(), s.Domain, records.StringSlice())
 	}
 	return Cluster{PeerURLs: nameMembers(self.Name, mine, others), Token: s.Token}, nil
 }
 
 // records returns the URLs that DNS lists, in order.
-func (s SRV) records(ctx context.Context) ([]*url.URL, error) {
-	found := map[string]*url.URL{}
+func (s SRV) records(ctx context.Context) (types.URLs, error) {
+	found := map[string]url.URL{}
 	var failures []error
 	for _, kind := range []struct{ scheme, service string }{{"https", "etcd-server-ssl"}, {"http", "etcd-server"}} {
 		if s.ServiceName != "" {
@@ -90,24 +88,24 @@ func (s SRV) records(ctx context.Context) ([]*url.URL, error) {
 			continue
 		}
 		for _, r := range records {
-			u := &url.URL{Scheme: kind.scheme, Host: net.JoinHostPort(strings.TrimSuffix(r.Target, "."), strconv.Itoa(int(r.Port)))}
+			u := url.URL{Scheme: kind.scheme, Host: net.JoinHostPort(strings.TrimSuffix(r.Target, "."), strconv.Itoa(int(r.Port)))}
 			found[u.String()] = u
 		}
 	}
 	if len(found) == 0 {
 		return nil, errors.Join(fmt.Errorf("found no SRV records in %s", s.Domain), errors.Join(failures...))
 	}
-	var urls []*url.URL
+	var urls types.URLs
 	for _, text := range slices.Sorted(maps.Keys(found)) {
 		urls = append(urls, found[text])
 	}
 	return urls, nil
 }
 
-func (s SRV) resolve(ctx context.Context, u *url.URL) ([]string, error) {
+func (s SRV) resolve(ctx context.Context, u url.URL) ([]string, error) {
 	ips, err := s.Resolver.LookupHost(ctx, u.Hostname())
 	if err != nil {
-		return nil, fmt.Errorf("resolve %s: %w", u, err)
+		return nil, fmt.Errorf("resolve %s: %w", &u, err)
 	}
 	addresses := make([]string, len(ips))
 	for i, ip := range ips {
@@ -123,11 +121,8 @@ func isNotFound(err error) bool {
 
 // nameMembers makes a member of each record. If this member is listed under both schemes, the others
 // are taken to be too, and the records of one host make one member.
-func nameMembers(self string, mine, others []*url.URL) map[string][]string {
-	members := map[string][]string{}
-	for _, u := range mine {
-		members[self] = append(members[self], u.String())
-	}
+func nameMembers(self string, mine, others types.URLs) types.URLsMap {
+	members := types.URLsMap{self: mine}
 	byHost := mine[0].Scheme != mine[len(mine)-1].Scheme
 	names, next := map[string]string{}, 0
 	for _, u := range others {
@@ -139,7 +134,7 @@ func nameMembers(self string, mine, others []*url.URL) map[string][]string {
 			names[key] = strconv.Itoa(next)
 			next++
 		}
-		members[names[key]] = append(members[names[key]], u.String())
+		members[names[key]] = append(members[names[key]], u)
 	}
 	return members
 }

@@ -7,6 +7,8 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+
+	"go.etcd.io/etcd/client/pkg/v3/types"
 )
 
 var quiet = slog.New(slog.DiscardHandler)
@@ -37,8 +39,7 @@ func at(port uint16, hosts ...string) (records []*net.SRV) {
 }
 
 func TestSRV(t *testing.T) {
-	type members = map[string][]string
-	me := Self{"me", []string{"http://192.0.2.1:1"}}
+	me := Self{"me", types.MustNewURLs([]string{"http://192.0.2.1:1"})}
 	for name, c := range map[string]struct {
 		zone    zone
 		service string
@@ -53,7 +54,7 @@ func TestSRV(t *testing.T) {
 		"mixed schemes": {zone: zone{"etcd-server": at(1, "a", "b"), "etcd-server-ssl": at(1, "c")}, self: me,
 			want: members{"me": {"http://a:1"}, "0": {"http://b:1"}, "1": {"https://c:1"}}},
 		"both schemes each": {zone: zone{"etcd-server": at(1, "a", "b"), "etcd-server-ssl": at(2, "b", "a")},
-			self: Self{"me", []string{"https://a:2", "http://a:1"}},
+			self: Self{"me", types.MustNewURLs([]string{"https://a:2", "http://a:1"})},
 			want: members{"me": {"http://a:1", "https://a:2"}, "0": {"http://b:1", "https://b:2"}}},
 		"named by a number": {zone: zone{"etcd-server": at(1, "a", "b")}, self: Self{"0", me.PeerURLs},
 			want: members{"0": {"http://a:1"}, "1": {"http://b:1"}}},
@@ -68,8 +69,19 @@ func TestSRV(t *testing.T) {
 			if err == nil || !strings.Contains(err.Error(), c.failure) {
 				t.Errorf("%s: got %v, want %s", name, err, c.failure)
 			}
-		} else if err != nil || !reflect.DeepEqual(got, Cluster{c.want, "token"}) {
+		} else if err != nil || !reflect.DeepEqual(got, c.want.cluster()) {
 			t.Errorf("%s: got %v, %v", name, got, err)
 		}
 	}
+}
+
+// members holds peer URLs by name.
+type members map[string][]string
+
+func (m members) cluster() Cluster {
+	c := Cluster{types.URLsMap{}, "token"}
+	for name, urls := range m {
+		c.PeerURLs[name] = types.MustNewURLs(urls)
+	}
+	return c
 }

@@ -18,9 +18,11 @@ type grpcLogger struct{ log *Log }
 
 func (g grpcLogger) emit(level slog.Level, message string) {
 	g.log.Log(context.Background(), level, strings.TrimSpace(message))
-	if level == LevelFatal {
-		_ = g.log.Close(time.Second) // grpclog exits next; there is nobody to tell
-	}
+}
+
+func (g grpcLogger) fatal(message string) {
+	g.log.Fatal(strings.TrimSpace(message))
+	_ = g.log.Close(time.Second) // grpclog exits next; there is nobody to tell
 }
 
 func (g grpcLogger) V(verbosity int) bool {
@@ -36,6 +38,6 @@ func (g grpcLogger) Warningf(f string, a ...any) { g.emit(slog.LevelWarn, fmt.Sp
 func (g grpcLogger) Error(a ...any)              { g.emit(slog.LevelError, fmt.Sprint(a...)) }
 func (g grpcLogger) Errorln(a ...any)            { g.emit(slog.LevelError, fmt.Sprintln(a...)) }
 func (g grpcLogger) Errorf(f string, a ...any)   { g.emit(slog.LevelError, fmt.Sprintf(f, a...)) }
-func (g grpcLogger) Fatal(a ...any)              { g.emit(LevelFatal, fmt.Sprint(a...)) }
-func (g grpcLogger) Fatalln(a ...any)            { g.emit(LevelFatal, fmt.Sprintln(a...)) }
-func (g grpcLogger) Fatalf(f string, a ...any)   { g.emit(LevelFatal, fmt.Sprintf(f, a...)) }
+func (g grpcLogger) Fatal(a ...any)              { g.fatal(fmt.Sprint(a...)) }
+func (g grpcLogger) Fatalln(a ...any)            { g.fatal(fmt.Sprintln(a...)) }
+func (g grpcLogger) Fatalf(f string, a ...any)   { g.fatal(fmt.Sprintf(f, a...)) }

@@ -10,19 +10,16 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"runtime"
 	"slices"
 	"syscall"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/journal"
+	"go.uber.org/zap"
+	"go.uber.org/zap/exp/zapslog"
+	"go.uber.org/zap/zapcore"
 	"gopkg.in/natefinch/lumberjack.v2"
-)
-
-// The levels above slog's that --log-level accepts. Logging at them neither
-// panics nor exits.
-const (
-	LevelPanic = slog.LevelError + 4
-	LevelFatal = slog.LevelError + 8
 )
 
 const (
@@ -35,7 +32,7 @@ const (
 // Settings describes the log. The zero value writes JSON to stderr from level
 // info up.
 type Settings struct {
-	Level    slog.Level
+	Level    zapcore.Level
 	Console  bool     // tab-separated text instead of JSON
 	Outputs  []string // "default", "stderr", "stdout", "systemd/journal" or paths
 	Rotate   bool     // rotate the one file among Outputs
@@ -83,7 +80,7 @@ func (s Settings) outputs() []string {
 // A Log is an open set of outputs, and the logger that writes to them.
 type Log struct {
 	*slog.Logger
-	queues []*queue
+	core core
 }
 
 // Open opens the outputs. It makes the process ignore SIGPIPE, which would
@@ -108,22 +105,29 @@ func Open(s Settings) (*Log, error) {
 }
 
 func newLog(s Settings, limit int, outputs ...output) *Log {
-	h := &handler{level: s.Level, encoder: newEncoder(s.Console)}
+	c := core{Level: s.Level, encoder: newEncoder(s.Console)}
 	for _, out := range outputs {
-		h.queues = append(h.queues, newQueue(out, limit, h.lossReport))
+		c.queues = append(c.queues, newQueue(out, limit, c.lossReport))
 	}
-	return &Log{Logger: slog.New(h), queues: h.queues}
+	const never = slog.LevelError + 1
+	return &Log{slog.New(zapslog.NewHandler(c, zapslog.WithCaller(true), zapslog.AddStacktraceAt(never))), c}
+}
+
+// Fatal writes a line at level fatal, which slog lacks. It does not exit.
+func (l *Log) Fatal(message string, fields ...zap.Field) {
+	entry := zapcore.Entry{Level: zap.FatalLevel, Time: time.Now(), Caller: zapcore.NewEntryCaller(runtime.Caller(1)), Message: message}
+	_ = l.core.Write(entry, fields) // it only queues
 }
 
 // Close writes what is queued and closes the files. It gives up after timeout,
 // so that a stuck reader cannot hold up an exit. Later lines are discarded.
 func (l *Log) Close(timeout time.Duration) error {
-	for _, q := range l.queues {
+	for _, q := range l.core.queues {
 		q.close()
 	}
 	deadline := time.After(timeout)
 	var errs []error
-	for _, q := range l.queues {
+	for _, q := range l.core.queues {
 		select {
 		case <-q.done:
 			errs = append(errs, q.closeErr)
@@ -181,13 +185,13 @@ func writerOutput(w io.Writer, closeWriter func() error) output {
 func sendToJournal(l line) error {
 	priority := journal.PriDebug
 	switch {
-	case l.level >= LevelPanic:
+	case l.level >= zap.PanicLevel:
 		priority = journal.PriCrit
-	case l.level >= slog.LevelError:
+	case l.level >= zap.ErrorLevel:
 		priority = journal.PriErr
-	case l.level >= slog.LevelWarn:
+	case l.level >= zap.WarnLevel:
 		priority = journal.PriWarning
-	case l.level >= slog.LevelInfo:
+	case l.level >= zap.InfoLevel:
 		priority = journal.PriInfo
 	}
 	return journal.Send(l.text, priority, nil)

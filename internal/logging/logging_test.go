@@ -12,6 +12,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"go.uber.org/zap"
 )
 
 const patience = time.Minute
@@ -50,6 +52,16 @@ func TestFormats(t *testing.T) {
 		if got := logged(t, Settings{Console: console}, use); got != want+"\n" {
 			t.Errorf("got  %swant %s", got, want)
 		}
+	}
+}
+
+func TestFatalIsWrittenAtEveryLevel(t *testing.T) {
+	got := logged(t, Settings{Console: true, Level: zap.FatalLevel}, func(log *Log) {
+		log.Error("hidden")
+		log.Fatal("stopped", zap.Error(errors.New("why")))
+	})
+	if want := "TIME\tfatal\tlogging/logging_test.go:N\tstopped\t" + `{"error": "why"}` + "\n"; got != want {
+		t.Errorf("got %q, want %q", got, want)
 	}
 }
 

@@ -1,14 +1,15 @@
 package logging
 
 import (
-	"log/slog"
 	"sync"
+
+	"go.uber.org/zap/zapcore"
 )
 
 const queueBytes = 4 << 20 // for each output
 
 type line struct {
-	level slog.Level
+	level zapcore.Level
 	text  string // ends in a newline
 }
 

@@ -15,15 +15,14 @@ import (
 	"github.com/plinthdb/plinth/internal/wire"
 )
 
-// Progress is told how far a job has got, in units of its own. It may be nil.
-type Progress func(done, total int64)
+// Progress is told how far a job has got, from 0 to 1. It may be nil.
+type Progress func(share float64)
 
 // stage returns the reporter for one of a job's equal stages, counted from 0.
-func (p Progress) stage(number, stages int) func(share float64) {
-	const steps = 1000
+func (p Progress) stage(number, stages float64) Progress {
 	return func(share float64) {
 		if p != nil {
-			p(int64((float64(number)+min(share, 1))*steps), int64(stages)*steps)
+			p((number + min(share, 1)) / stages)
 		}
 	}
 }
@@ -55,13 +54,13 @@ func importDir(ctx context.Context, dir *datadir.Dir, o ImportOptions) (err erro
 	}
 	defer func() { err = errors.Join(err, h.close()) }()
 	logged := began
-	progress := Progress(func(done, total int64) {
+	progress := Progress(func(share float64) {
 		if time.Since(logged) > 2*time.Second {
 			logged = time.Now()
-			o.Logger.Info("import under way", "percent", 100*done/total)
+			o.Logger.Info("import under way", "percent", int(100*share))
 		}
 		if o.Progress != nil {
-			o.Progress(done, total)
+			o.Progress(share)
 		}
 	})
 
@@ -103,7 +102,8 @@ func (h *history) undecided(limit memory.Limit) (undecided []*raftpb.Entry, _ er
 			continue
 		}
 		// Writing a log, or reading one, holds about three copies of it.
-		if bytes += int64(len(e.Data)); limit > 0 && 3*bytes > limit.LiveMax() {
+		bytes += int64(len(e.Data))
+		if limit > 0 && 3*bytes > limit.LiveMax() {
 			return nil, fmt.Errorf("the log's %d uncommitted entries do not fit in %s of memory: raise the memory limit, or run etcd until it has a leader",
 				h.last-h.commit, size(int64(limit)))
 		}

@@ -203,23 +203,23 @@ func TestLongLogShowsProgressAndStops(t *testing.T) {
 	f.commit = uint64(len(f.log))
 	paths := f.write(t)
 	ctx, cancel := context.WithCancel(t.Context())
-	err := start(ctx, paths, ImportOptions{Progress: func(done, total int64) {
-		if 2*done > total {
+	err := start(ctx, paths, ImportOptions{Progress: func(done float64) {
+		if done > 0.5 {
 			cancel()
 		}
 	}})
 	if cancel(); !errors.Is(err, context.Canceled) {
 		t.Fatalf("got %v", err)
 	}
-	var calls, last, end int64
-	check(t, start(t.Context(), paths, ImportOptions{Progress: func(done, total int64) {
+	calls, last := 0, 0.0
+	check(t, start(t.Context(), paths, ImportOptions{Progress: func(done float64) {
 		if done < last {
-			t.Errorf("progress fell from %d to %d", last, done)
+			t.Errorf("progress fell from %v to %v", last, done)
 		}
-		calls, last, end = calls+1, done, total
+		calls, last = calls+1, done
 	}}))
-	if calls < 10 || last != end {
-		t.Fatalf("%d reports ended at %d of %d", calls, last, end)
+	if calls < 10 || last != 1 {
+		t.Fatalf("%d reports ended at %v", calls, last)
 	}
 	requireState(t, paths, "big@45")
 }

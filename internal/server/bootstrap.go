@@ -4,9 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
-	"net/url"
 	"slices"
 	"time"
 
@@ -32,18 +30,14 @@ func (s *Server) prepare(ctx context.Context, dir *datadir.Dir) (remotes []wire.
 			Rules: migrate.Rules{ElectionTimeout: s.config.Cluster.ElectionTimeout, LearnersMax: s.config.Cluster.MaxLearners},
 		})
 	}
-	initial, token, err := s.initialCluster(ctx)
+	initial, err := s.initialCluster(ctx)
 	if err != nil {
 		return nil, err
 	}
-	var self wire.Member
-	var founders []wire.Member
+	founders, self := wire.Founders(initial.PeerURLs, initial.Token, s.config.Member.Name)
 	var otherURLs []string
-	for _, name := range slices.Sorted(maps.Keys(initial)) {
-		m := wire.Member{ID: wire.MemberID(initial[name], token), Name: name, PeerURLs: initial[name]}
-		if founders = append(founders, m); name == s.config.Member.Name {
-			self = m
-		} else {
+	for _, m := range founders {
+		if m.Name != self.Name {
 			otherURLs = append(otherURLs, m.PeerURLs...)
 		}
 	}
@@ -57,35 +51,26 @@ func (s *Server) prepare(ctx context.Context, dir *datadir.Dir) (remotes []wire.
 	return nil, dir.Create(datadir.Seed{Cluster: wire.ClusterID(founders), Member: self.ID, Term: 1, Commit: uint64(len(entries)), Entries: entries}, s.log)
 }
 
-// initialCluster returns the peer URLs by member name, this member's among them, and the cluster token.
-func (s *Server) initialCluster(ctx context.Context) (map[string][]string, string, error) {
+// initialCluster returns a cluster that has this member in it.
+func (s *Server) initialCluster(ctx context.Context) (discovery.Cluster, error) {
 	cfg, d := s.config, s.config.Discovery
-	self := discovery.Self{Name: cfg.Member.Name, PeerURLs: s.self().PeerURLs}
+	self := discovery.Self{Name: cfg.Member.Name, PeerURLs: cfg.Advertise.Peer}
 	switch {
 	case d.SRVDomain != "":
-		found, err := discovery.SRV{Domain: d.SRVDomain, ServiceName: d.SRVName, Token: cfg.Cluster.Token, Resolver: net.DefaultResolver}.Find(ctx, self, s.log)
-		return found.PeerURLs, found.Token, err
+		return discovery.SRV{Domain: d.SRVDomain, ServiceName: d.SRVName, Token: cfg.Cluster.Token, Resolver: net.DefaultResolver}.Find(ctx, self, s.log)
 	case d.Enabled():
-		service := discovery.Service{
-			Endpoints: d.Endpoints, Token: d.Token, DialTimeout: d.DialTimeout, RequestTimeout: d.RequestTimeout,
-			KeepAliveTime: d.KeepaliveTime, KeepAliveTimeout: d.KeepaliveTimeout, User: d.User, Password: d.Password,
-		}
+		service := discovery.Service{Client: d.Client, Token: d.Token, RequestTimeout: d.RequestTimeout}
 		if !d.InsecureTransport {
 			source, err := certs.Open(d.TLS, certs.Auto{}, s.log)
 			if err != nil {
-				return nil, "", err
+				return discovery.Cluster{}, err
 			}
 			defer source.Close()
-			service.TLS = source.ClientConfig("")
+			service.Client.TLS = source.ClientConfig("")
 		}
-		found, err := service.Join(ctx, self, s.log)
-		return found.PeerURLs, found.Token, err
+		return service.Join(ctx, self, s.log)
 	}
-	initial := map[string][]string{}
-	for _, p := range cfg.Cluster.Initial {
-		initial[p.Name] = urlStrings(p.URLs)
-	}
-	return initial, cfg.Cluster.Token, cfg.CheckBootstrap(ctx)
+	return discovery.Cluster{PeerURLs: cfg.Cluster.Initial, Token: cfg.Cluster.Token}, cfg.CheckBootstrap(ctx)
 }
 
 // askMembers returns the cluster as the first peer to answer knows it, and that peer's URL.
@@ -94,7 +79,8 @@ func (s *Server) askMembers(ctx context.Context, urls []string, timeout time.Dur
 	for _, from = range urls {
 		attempt, cancel := context.WithTimeout(ctx, timeout)
 		id, members, err = s.ports.peerClient.Members(attempt, from)
-		if cancel(); err == nil {
+		cancel()
+		if err == nil {
 			break
 		}
 		s.log.Info("failed to get cluster response", "address", from, "error", err)
@@ -157,11 +143,4 @@ func (s *Server) checkIdentity() error {
 	}
 	return fmt.Errorf("%s belongs to another member, %s at %v in cluster %s, and not to %s at %v: check --data-dir, or keep either the name or a peer URL",
 		s.config.Member.DataDir, stored.Name, stored.PeerURLs, s.replica.ClusterID(), self.Name, self.PeerURLs)
-}
-
-func urlStrings(urls []url.URL) (all []string) {
-	for _, u := range urls {
-		all = append(all, u.String())
-	}
-	return all
 }

@@ -118,7 +118,7 @@ func (s *Server) backlog() int64 {
 }
 
 func (s *Server) self() wire.Member {
-	return wire.Member{Name: s.config.Member.Name, PeerURLs: urlStrings(s.config.Advertise.Peer), ClientURLs: urlStrings(s.config.Advertise.Client)}
+	return wire.Member{Name: s.config.Member.Name, PeerURLs: s.config.Advertise.Peer.StringSlice(), ClientURLs: s.config.Advertise.Client.StringSlice()}
 }
 
 func (s *Server) logStart() {
