@@ -70,9 +70,8 @@ func Live() int64 {
 // Govern sets the collector's pace until ctx ends. It affects the whole process, so it is for main.
 //
 // Go's default lets the heap double between collections, which is too seldom for a large store and
-// too often for a small one. Values hold no pointers, so collecting a large heap is cheap.
+// too often for a small one.
 func (l Limit) Govern(ctx context.Context) {
-	const headroomMin, headroomPercent = 64 << 20, 30
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(l.heap())
 	}
@@ -80,9 +79,18 @@ func (l Limit) Govern(ctx context.Context) {
 		return
 	}
 	for percent := 0; ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
-		if next := int(max(headroomPercent, 100*headroomMin/max(Live(), 16<<20))); next != percent {
+		scanned := []metrics.Sample{{Name: "/gc/scan/heap:bytes"}}
+		metrics.Read(scanned)
+		if next := headroomPercent(Live(), int64(scanned[0].Value.Uint64())); next != percent {
 			percent = next
 			debug.SetGCPercent(percent)
 		}
 	}
+}
+
+// headroomPercent says how far the heap may grow between collections. A collection costs by the
+// bytes that hold pointers, and values hold none, so a store of large values needs little.
+func headroomPercent(live, scanned int64) int {
+	live = max(live, 16<<20)
+	return int(100 * max(64<<20, live/10, min(4*scanned, live*3/10)) / live)
 }
