@@ -1,7 +1,7 @@
-// Image writes Plinth's container image as an OCI layout, with no daemon and no base image.
-// The same files and time give the same digest.
+// Image writes Plinth's container image as an OCI archive, with no daemon and no base image.
+// The same files and time give the same bytes.
 //
-// usage: image -name REPOSITORY:TAG -time UNIX_SECONDS -out DIR ARCH=BIN_DIR...
+// usage: image -name REPOSITORY:TAG -time UNIX_SECONDS -out FILE ARCH=BIN_DIR...
 package main
 
 import (
@@ -10,6 +10,7 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"io/fs"
 	"log"
 	"os"
 	"path/filepath"
@@ -29,7 +30,7 @@ const bin = "usr/local/bin/"
 func main() {
 	name := flag.String("name", "", "the image's repository and tag")
 	seconds := flag.Int64("time", 0, "the time of the image and its files")
-	out := flag.String("out", "", "the directory to write")
+	out := flag.String("out", "", "the archive to write")
 	flag.Parse()
 	if err := write(*name, time.Unix(*seconds, 0).UTC(), *out, flag.Args()); err != nil {
 		log.Fatal(err)
@@ -47,18 +48,51 @@ func write(name string, created time.Time, out string, builds []string) error {
 		}
 		index = mutate.AppendManifests(index, mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: &platform}})
 	}
-	path, err := layout.Write(out, empty.Index)
+	scratch, err := os.MkdirTemp("", "layout")
 	if err != nil {
 		return err
 	}
-	return path.AppendIndex(index, layout.WithAnnotations(map[string]string{
+	defer func() { _ = os.RemoveAll(scratch) }()
+	path, err := layout.Write(scratch, empty.Index)
+	if err != nil {
+		return err
+	}
+	err = path.AppendIndex(index, layout.WithAnnotations(map[string]string{
 		"io.containerd.image.name":          name,
 		"org.opencontainers.image.ref.name": name[strings.LastIndex(name, ":")+1:],
 	}))
+	if err != nil {
+		return err
+	}
+	packed, err := pack(os.DirFS(scratch), created)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(out, packed, 0o644)
+}
+
+// pack archives a layout in name order, with nothing of the user or the time that built it.
+func pack(files fs.FS, created time.Time) ([]byte, error) {
+	var headers []tar.Header
+	err := fs.WalkDir(files, ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || name == "." {
+			return err
+		}
+		header := tar.Header{Name: name, Typeflag: tar.TypeReg, Mode: 0o644}
+		if entry.IsDir() {
+			header = tar.Header{Name: name + "/", Typeflag: tar.TypeDir, Mode: 0o755}
+		}
+		headers = append(headers, header)
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return archive(headers, created, func(name string) ([]byte, error) { return fs.ReadFile(files, name) })
 }
 
 func assemble(platform v1.Platform, dir string, created time.Time) (v1.Image, error) {
-	files, err := archive(dir, created)
+	files, err := rootFS(dir, created)
 	if err != nil {
 		return nil, err
 	}
@@ -82,8 +116,8 @@ func assemble(platform v1.Platform, dir string, created time.Time) (v1.Image, er
 	return mutate.Append(image, mutate.Addendum{Layer: layer, History: v1.History{Created: v1.Time{Time: created}}})
 }
 
-// archive returns the image's whole file system.
-func archive(dir string, created time.Time) ([]byte, error) {
+// rootFS returns the image's whole file system.
+func rootFS(dir string, created time.Time) ([]byte, error) {
 	headers := []tar.Header{{Name: "tmp/", Typeflag: tar.TypeDir, Mode: 0o1777}}
 	for _, name := range []string{"usr/", "usr/local/", bin, "var/", "var/lib/"} {
 		headers = append(headers, tar.Header{Name: name, Typeflag: tar.TypeDir, Mode: 0o755})
@@ -94,13 +128,18 @@ func archive(dir string, created time.Time) ([]byte, error) {
 	for _, name := range []string{"plinth", "etcdctl", "etcdutl"} {
 		headers = append(headers, tar.Header{Name: bin + name, Typeflag: tar.TypeReg, Mode: 0o755})
 	}
+	return archive(headers, created, func(name string) ([]byte, error) { return os.ReadFile(filepath.Join(dir, filepath.Base(name))) })
+}
+
+// archive returns a tar file of the entries. It calls read for the content of each regular one.
+func archive(headers []tar.Header, created time.Time, read func(name string) ([]byte, error)) ([]byte, error) {
 	var buffer bytes.Buffer
 	w := tar.NewWriter(&buffer)
 	for _, header := range headers {
 		var data []byte
 		if header.Typeflag == tar.TypeReg {
 			var err error
-			if data, err = os.ReadFile(filepath.Join(dir, filepath.Base(header.Name))); err != nil {
+			if data, err = read(header.Name); err != nil {
 				return nil, err
 			}
 		}
