@@ -55,13 +55,20 @@ func start(m *harness.Member) *harness.Member {
 	return m
 }
 
+func keysPerTxn(size int) int { return min(128, max(1, 256<<10/size)) }
+
+func puts(first, end, size int) *pb.TxnRequest {
+	txn := &pb.TxnRequest{}
+	for i := first; i < end; i++ {
+		txn.Success = append(txn.Success, harness.PutOp(&pb.PutRequest{Key: key(i), Value: value(i, size)}))
+	}
+	return txn
+}
+
 // load puts keys until there are count or one is refused, and returns how many were acknowledged.
 func load(m *harness.Member, count, size int) (loaded int, err error) {
 	for loaded < count {
-		txn := &pb.TxnRequest{}
-		for i := loaded; i < min(count, loaded+128, loaded+max(1, 256<<10/size)); i++ {
-			txn.Success = append(txn.Success, harness.PutOp(&pb.PutRequest{Key: key(i), Value: value(i, size)}))
-		}
+		txn := puts(loaded, min(count, loaded+keysPerTxn(size)), size)
 		if _, err := m.Txn(harness.Within(harness.Patience), txn); err != nil {
 			return loaded, err
 		}
@@ -115,7 +122,9 @@ func peakMiB(t *testing.T, m *harness.Member) int {
 	return kib >> 10
 }
 
-// sizeOnly spares the test the decoding of twenty lists.
+// undecoded makes a call give the size of each answer, which spares the test the decoding of large ones.
+var undecoded = grpc.ForceCodecV2(sizeOnly{encoding.GetCodecV2("proto")})
+
 type sizeOnly struct{ encoding.CodecV2 }
 
 func (sizeOnly) Unmarshal(data mem.BufferSlice, size any) error {
@@ -146,7 +155,7 @@ func TestTwentyLists(t *testing.T) {
 				conn := m.Dial()
 				lists.Go(func() {
 					var size int
-					err := conn.Invoke(harness.Within(harness.Patience), pb.KV_Range_FullMethodName, request, &size, grpc.ForceCodecV2(sizeOnly{encoding.GetCodecV2("proto")}))
+					err := conn.Invoke(harness.Within(harness.Patience), pb.KV_Range_FullMethodName, request, &size, undecoded)
 					if err == nil && size >= 100_000_000 {
 						whole.Add(1)
 					} else if !errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests) {
