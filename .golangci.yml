@@ -1,4 +1,4 @@
-# Serves both modules: golangci-lint finds it from test/ too.
+# Serves every module: golangci-lint finds it from the folders below too.
 version: "2"
 
 linters:

@@ -4,6 +4,8 @@ GO       ?= go
 SEEDS    ?= 10000
 FUZZTIME ?= 30s
 CHARTS   ?= docs/img
+# What vet and lint check. test/envtest is left out: compiling Kubernetes's clients takes minutes.
+MODULES  ?= . test packaging/tools
 # More flags for `go test`, such as ARGS='-v -seed 7'.
 ARGS     ?=
 
@@ -25,11 +27,12 @@ race:
 	$(GO) test -race ./... $(ARGS)
 
 vet:
-	$(GO) vet ./...
-	$(GO) vet -C test ./...
+	for module in $(MODULES); do $(GO) vet -C $$module ./... || exit; done
 
+# A cache that checkouts share would replay one's findings in another, where their nolint comments are not found.
+lint: export GOLANGCI_LINT_CACHE ?= $(CURDIR)/bin/lint-cache
 lint:
-	lint=$$($(PEERS) golangci-lint)/golangci-lint && "$$lint" run && cd test && "$$lint" run
+	lint=$$($(PEERS) golangci-lint)/golangci-lint && for module in $(MODULES); do (cd $$module && "$$lint" run) || exit; done
 
 soak:
 	$(GO) test ./internal/sim -timeout=0 -run TestSeeds -seeds $(SEEDS) $(ARGS)
