@@ -58,6 +58,8 @@ func TestEnvtest(t *testing.T) {
 			alone := storeStartup(t, filepath.Join(dir, "etcd"))
 
 			environment := &envtest.Environment{ControlPlaneStartTimeout: 2 * time.Minute, UseExistingCluster: new(false)}
+			// Left to itself the API server looks for a default route, and fails on a machine without one.
+			environment.ControlPlane.GetAPIServer().Configure().Set("advertise-address", "127.0.0.1").Set("endpoint-reconciler-type", "none")
 			began := time.Now()
 			config, err := environment.Start()
 			must(t, err)
