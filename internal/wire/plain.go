@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"math"
 	"slices"
 	"unicode/utf8"
 
@@ -8,9 +9,12 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 )
 
-// A plain message is one as protobuf libraries write it: known fields in ascending order, and no
-// nested transaction. The functions here decode one without reflection, and without copying its
-// keys and values. They report false for anything else, which is then left to the library.
+// A plain message is, byte for byte, what the library would write for it, and has no nested
+// transaction. The functions here decode one without reflection, and without copying its keys and
+// values. They report false for anything else, which is then left to the library.
+//
+// Nothing looser may be logged as it was sent, since members' decoders differ on it: etcd 3.6 takes
+// a range_end that is present and empty for "every key from here on".
 
 // fields is what is left of a message. Its methods take the first field only if it is the one asked for.
 type fields []byte
@@ -26,7 +30,7 @@ func (f *fields) after(number protowire.Number, kind protowire.Type) (rest []byt
 func (f *fields) varint(number protowire.Number) (int64, bool) {
 	rest, ok := f.after(number, protowire.VarintType)
 	value, n := protowire.ConsumeVarint(rest)
-	if !ok || n < 0 {
+	if !ok || n != protowire.SizeVarint(value) {
 		return 0, false
 	}
 	*f = rest[n:]
@@ -36,23 +40,36 @@ func (f *fields) varint(number protowire.Number) (int64, bool) {
 func (f *fields) message(number protowire.Number) ([]byte, bool) {
 	rest, ok := f.after(number, protowire.BytesType)
 	value, n := protowire.ConsumeBytes(rest)
-	if !ok || n < 0 {
+	if !ok || n != protowire.SizeBytes(len(value)) {
 		return nil, false
 	}
 	*f = rest[n:]
 	return slices.Clip(value), true
 }
 
-func (f *fields) int(number protowire.Number) int64 {
-	value, _ := f.varint(number)
-	return value
+// upTo takes a number from 1 to most. The library leaves a zero out.
+func (f *fields) upTo(number protowire.Number, most uint64) int64 {
+	rest := *f
+	if value, _ := rest.varint(number); value != 0 && uint64(value) <= most {
+		*f = rest
+		return value
+	}
+	return 0
 }
 
-func (f *fields) bool(number protowire.Number) bool { return f.int(number) != 0 }
+func (f *fields) int(number protowire.Number) int64 { return f.upTo(number, math.MaxUint64) }
+
+func (f *fields) enum(number protowire.Number) int64 { return f.upTo(number, math.MaxInt32) }
+
+func (f *fields) bool(number protowire.Number) bool { return f.upTo(number, 1) != 0 }
 
 func (f *fields) bytes(number protowire.Number) []byte {
-	value, _ := f.message(number)
-	return value
+	rest := *f
+	if value, _ := rest.message(number); len(value) > 0 {
+		*f = rest
+		return value
+	}
+	return nil
 }
 
 func plainHeader(f fields, h *pb.RequestHeader) bool {
@@ -94,7 +111,7 @@ func plainList[Element any](f *fields, number protowire.Number, list *[]*Element
 }
 
 func plainCompare(f fields, c *pb.Compare) bool {
-	c.Result, c.Target, c.Key = pb.Compare_CompareResult(f.int(1)), pb.Compare_CompareTarget(f.int(2)), f.bytes(3)
+	c.Result, c.Target, c.Key = pb.Compare_CompareResult(f.enum(1)), pb.Compare_CompareTarget(f.enum(2)), f.bytes(3)
 	if n, ok := f.varint(4); ok {
 		c.TargetUnion = &pb.Compare_Version{Version: n}
 	} else if n, ok := f.varint(5); ok {

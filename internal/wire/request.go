@@ -23,9 +23,8 @@ type Write []byte
 // DecodeWrite decodes what a client sent into a PutRequest, DeleteRangeRequest or TxnRequest,
 // which then refers to the Write.
 func DecodeWrite(sent mem.BufferSlice, into proto.Message) (Write, error) {
-	const headerRoom = 32 // enough unless the user has a long name
 	size := sent.Len()
-	w := AppendLength(make([]byte, 0, SizeMessage(size)+headerRoom), fieldTxn, size)
+	w := beginWrite(fieldTxn, size)
 	body := w[len(w):][:size]
 	sent.CopyTo(body)
 	var field protowire.Number
@@ -45,7 +44,13 @@ func DecodeWrite(sent mem.BufferSlice, into proto.Message) (Write, error) {
 	if err := (proto.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(body, into); err != nil {
 		return nil, err
 	}
-	return proto.MarshalOptions{}.MarshalAppend(AppendLength(w[:0], field, proto.Size(into)), into)
+	// Budgets count an entry's length, so it must not keep the buffer of a request that was padded.
+	return proto.MarshalOptions{}.MarshalAppend(beginWrite(field, proto.Size(into)), into)
+}
+
+func beginWrite(field protowire.Number, size int) []byte {
+	const headerRoom = 32 // enough unless the user has a long name
+	return AppendLength(make([]byte, 0, SizeMessage(size)+headerRoom), field, size)
 }
 
 var errUserName = errors.New("the user's name is not valid UTF-8")

@@ -53,6 +53,11 @@ func FuzzRequest(f *testing.F) {
 	f.Add([]byte("\x12\x01v\x0a\x01k\x0a\x01j")) // out of order, and repeated
 	f.Add([]byte("\x0a\x01k\x10\x01"))           // a value of the wrong type
 	f.Add([]byte("\x0a\x05k"))
+	f.Add([]byte("\x0a\x01a\x12\x00"))                 // a range_end that is present and empty
+	f.Add([]byte("\x12\x07\x1a\x05\x0a\x01a\x12\x00")) // the same in a transaction
+	f.Add([]byte("\x0a\x81\x00a\x18\x00"))             // a padded length, and a zero
+	f.Add([]byte("\x0a\x01a\x18\x02"))                 // a true that is not one
+	f.Add(AppendBytes([]byte("\x0a\x01k"), 99, make([]byte, 1000)))
 
 	var decoder EntryDecoder // shared, so that what one input leaves in it would show in the next
 	f.Fuzz(func(t *testing.T, data []byte) {
@@ -88,6 +93,10 @@ func checkWrite[Request any, Pointer interface {
 	wantLogged.Header = &pb.RequestHeader{ID: 1 << 63, Username: "üser", AuthRevision: 3}
 	if err != nil || proto.Unmarshal(entry, logged) != nil || !proto.Equal(logged, wantLogged) || !proto.Equal(got, want) {
 		t.Fatalf("decoded %v and logged %v (%v), want %v", got, logged, err, wantLogged)
+	}
+	// Only on the library's own encoding do all members' decoders agree.
+	if canonical, err := proto.Marshal(wrap(want)); err != nil || !bytes.Equal(write, canonical) || cap(write) > len(write)+64 {
+		t.Fatalf("the write is %x in a buffer of %d bytes, want %x (%v)", write, cap(write), canonical, err)
 	}
 }
 
