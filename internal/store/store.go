@@ -85,7 +85,7 @@ func open(o Options, create bool) (*Store, error) {
 		CacheSize: 8 << 20, MemTableSize: 8 << 20, MemTableStopWritesThreshold: 3,
 		// Key rows are written in ascending order, and once kept apart from the other buckets
 		// their files do not overlap, so there is little to gain from merging them early.
-		L0CompactionThreshold: 4, L0StopWritesThreshold: 1000,
+		L0CompactionThreshold: 16, L0StopWritesThreshold: 1000,
 	}
 	options.Experimental.SpanPolicyFunc = pebble.MakeStaticSpanPolicyFunc(pebble.DefaultComparer.Compare, keyBucket, pebble.SpanPolicy{DisableValueSeparationBySuffix: true})
 	options.Experimental.ReadSamplingMultiplier = -1
