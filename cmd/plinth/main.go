@@ -41,6 +41,10 @@ func commands() *cobra.Command {
 		topCommand(),
 		verifyCommand(),
 	)
+	root.InitDefaultCompletionCmd()
+	if completion, _, err := root.Find([]string{"completion"}); err == nil {
+		completion.Example = "  source <(plinth completion bash)"
+	}
 	return root
 }
 

@@ -31,9 +31,7 @@ func serve(args []string) int {
 	switch {
 	case errors.Is(err, config.ErrHelp):
 		fmt.Print(config.Help(), "\nCommands (plinth COMMAND --help says more):\n")
-		root := commands()
-		root.InitDefaultCompletionCmd()
-		for _, command := range root.Commands() {
+		for _, command := range commands().Commands() {
 			fmt.Printf("  %-17s%s\n", command.Name(), command.Short)
 		}
 		return 0

@@ -15,6 +15,14 @@ A flag can also be set by a variable (--data-dir by ETCD_DATA_DIR) or in the
 YAML file that --config-file names. Lists are separated by commas. The
 "experimental-" spellings of etcd 3.5 and 3.6 are accepted.
 
+Examples:
+  plinth --data-dir /var/lib/plinth
+  plinth --config-file /etc/plinth/plinth.yaml
+  plinth --name a --listen-peer-urls http://0.0.0.0:2380 \
+    --initial-advertise-peer-urls http://a:2380 \
+    --initial-cluster a=http://a:2380,b=http://b:2380,c=http://c:2380
+
+Flags:
   --help
         Print this text.
   --version

@@ -3,6 +3,8 @@ package server
 import (
 	"cmp"
 	"runtime/debug"
+
+	"golang.org/x/mod/module"
 )
 
 // release and revision are set by the linker in a release build.
@@ -17,6 +19,9 @@ func Version() (version, commit string) {
 			if setting.Key == "vcs.revision" {
 				commit = cmp.Or(commit, setting.Value)
 			}
+		}
+		if fromModule, err := module.PseudoVersionRev(version); err == nil { // go install records no other
+			commit = cmp.Or(commit, fromModule)
 		}
 	}
 	return cmp.Or(version, "(devel)"), cmp.Or(commit, "unknown")

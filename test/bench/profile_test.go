@@ -18,7 +18,7 @@ import (
 
 var profilePath = flag.String("profile", "", "where BenchmarkProfile writes")
 
-// BenchmarkProfile records one CPU profile over all the workloads, for the compiler to be guided by.
+// BenchmarkProfile records one CPU profile over all the workloads.
 func BenchmarkProfile(b *testing.B) {
 	if *profilePath == "" {
 		b.Skip("needs -profile")
