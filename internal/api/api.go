@@ -12,7 +12,6 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
@@ -61,6 +60,7 @@ type Server struct {
 	replica   *replica.Replica
 	hasher    *auth.Hasher
 	responses *responseBudget
+	arrivals  arrivals
 	pages     pages
 	metrics   metrics
 	health    *health.Server
@@ -73,7 +73,8 @@ type Server struct {
 	ready    chan struct{} // closed once the member has caught up with its cluster
 	draining context.Context
 	drain    context.CancelFunc
-	alarming atomic.Bool // a NOSPACE alarm is being raised
+	alarming atomic.Bool  // a NOSPACE alarm is being raised
+	deleting atomic.Int64 // bytes promised to large deletes that are not yet applied
 
 	// Reads counts the ranges answered.
 	Reads atomic.Int64
@@ -90,9 +91,7 @@ func New(config Config) (*Server, error) {
 		pages: newPages(), recipeListener: listen.NewInProcess(), ready: make(chan struct{}),
 	}
 	s.draining, s.drain = context.WithCancel(context.Background())
-	if config.StreamsMax == 0 || config.StreamsMax == math.MaxUint32 { // etcd's two ways to say "no bound"
-		config.StreamsMax = config.Memory.Streams()
-	}
+	s.arrivals.memory, s.arrivals.bytesMax = config.Memory, int64(config.RequestBytesMax+framingBytes)
 	s.Server = grpc.NewServer(
 		grpc.Creds(listen.Credentials()), grpc.ForceServerCodecV2(codec{&s.metrics}),
 		grpc.MaxRecvMsgSize(config.RequestBytesMax+framingBytes), grpc.MaxSendMsgSize(math.MaxInt32),
@@ -125,6 +124,7 @@ func New(config Config) (*Server, error) {
 func (s *Server) Open() {
 	s.health.Resume()
 	close(s.ready)
+	go s.watchQuota(s.draining)
 }
 
 // Shutdown ends the streams, gives other calls until ctx ends to finish, and closes the listeners.
@@ -151,31 +151,6 @@ func (s *Server) write(ctx context.Context, request *pb.InternalRaftRequest) (ou
 	}
 	request.Header = &pb.RequestHeader{Username: who.User, AuthRevision: who.Revision}
 	return s.replica.Propose(ctx, request)
-}
-
-// admitWrite says who is writing, and refuses a write for which there is no room. Passing the quota
-// raises the cluster's alarm, which stays until an operator disarms it; a full disk or memory is
-// this member's own affair, and passes by itself.
-func (s *Server) admitWrite(ctx context.Context, request *pb.InternalRaftRequest) (auth.Identity, error) {
-	policy, who, err := s.caller(ctx)
-	r, growth := s.replica, machine.Growth(request)
-	switch {
-	case err != nil || growth == 0:
-		return who, err
-	case s.config.OutOfRoom():
-		return who, rpctypes.ErrGRPCNoSpace
-	case r.KV.View().Bytes+growth <= s.config.QuotaBytes:
-		return who, nil
-	}
-	// A write that would be denied anyway must not stop everybody else's.
-	if err := machine.Permit(policy, who, request, r.Leases); err != nil {
-		return who, err
-	}
-	if !r.Cluster().Alarmed(pb.AlarmType_NOSPACE) && s.alarming.CompareAndSwap(false, true) {
-		defer s.alarming.Store(false)
-		s.config.Member.RaiseAlarm(ctx, pb.AlarmType_NOSPACE, r.ID())
-	}
-	return who, rpctypes.ErrGRPCNoSpace
 }
 
 // beginRead waits for the barrier, unless the read is serializable, and then says who is reading.

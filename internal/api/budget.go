@@ -7,9 +7,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/peer"
-	"google.golang.org/grpc/status"
 )
 
 // A responseBudget bounds the memory of large responses, from before they are made until their
@@ -96,28 +94,4 @@ func (s *Server) txnCost(r *pb.TxnRequest) (total, dearest int64) {
 		total = max(total, sum)
 	}
 	return total, dearest
-}
-
-// deleteCost returns about how much memory the answers to deletes hold. It refuses deletes that
-// memory has no room to apply: once in the log, they would kill the member again at each start.
-func (s *Server) deleteCost(deletes ...*pb.DeleteRangeRequest) (cost int64, err error) {
-	const (
-		bytesPerDeletedKey = 400    // its tombstone, its event and its row on the way to the disk
-		keysAlwaysDeleted  = 10_000 // so that a full member can be emptied
-	)
-	var total int64
-	for _, r := range deletes {
-		keys, _ := s.replica.KV.Size(&pb.RangeRequest{Key: r.Key, RangeEnd: r.RangeEnd})
-		total += keys
-		if r.PrevKv {
-			cost += keys * bytesPerKey
-		}
-	}
-	if total <= keysAlwaysDeleted {
-		return cost, nil
-	}
-	if most := max(s.config.Memory.Room()/bytesPerDeletedKey, keysAlwaysDeleted); min(total, s.replica.KV.View().Keys()) > most {
-		return 0, status.Errorf(codes.ResourceExhausted, "etcdserver: too little memory to delete %d keys at once; delete up to %d at a time, and compact in between", total, most)
-	}
-	return cost, nil
 }

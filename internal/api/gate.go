@@ -42,11 +42,17 @@ func (g gate) method(service, name string, kind rpcmetrics.Kind) *method {
 // RegisterService implements grpc.ServiceRegistrar.
 func (g gate) RegisterService(desc *grpc.ServiceDesc, service any) {
 	gated := *desc
-	gated.Methods, gated.Streams = slices.Clone(desc.Methods), slices.Clone(desc.Streams)
-	for i, m := range desc.Methods {
-		intercept := g.unary(g.method(desc.ServiceName, m.MethodName, rpcmetrics.Unary))
-		gated.Methods[i].Handler = func(service any, ctx context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
-			return m.Handler(service, ctx, decode, intercept)
+	gated.Methods, gated.Streams = nil, slices.Clone(desc.Streams)
+	for _, m := range desc.Methods {
+		method, handle := g.method(desc.ServiceName, m.MethodName, rpcmetrics.Unary), m.Handler
+		intercept := g.unary(method)
+		m.Handler = func(service any, ctx context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
+			return handle(service, ctx, decode, intercept)
+		}
+		if carriesValues := method.name == pb.KV_Put_FullMethodName || method.name == pb.KV_Txn_FullMethodName; carriesValues {
+			gated.Streams = append(gated.Streams, g.arrivals.asStream(m))
+		} else {
+			gated.Methods = append(gated.Methods, m)
 		}
 	}
 	for i, s := range desc.Streams {

@@ -136,10 +136,11 @@ func (s kvServer) deleteRange(ctx context.Context, r *pb.DeleteRangeRequest, enc
 	if err := checkDelete(r); err != nil {
 		return nil, err
 	}
-	cost, err := s.deleteCost(r)
+	cost, done, err := s.admitDeletes(r)
 	if err != nil {
 		return nil, err
 	}
+	defer done()
 	return s.responses.within(ctx, cost, func() (*message, error) {
 		return s.writeKeys(ctx, &pb.InternalRaftRequest{DeleteRange: r}, encoded)
 	})
@@ -155,10 +156,11 @@ func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest, encoded wire.Write)
 	if cost-dearest > s.responses.limit {
 		return nil, status.Error(codes.InvalidArgument, "etcdserver: the txn's ranges hold too many keys together; give them limits, or read them one by one")
 	}
-	deletes, err := s.deleteCost(shape.rangeDeletes...)
+	deletes, done, err := s.admitDeletes(shape.rangeDeletes...)
 	if err != nil {
 		return nil, err
 	}
+	defer done()
 	return s.responses.within(ctx, cost+deletes, func() (*message, error) {
 		if shape.writes == 0 {
 			return s.readTxn(ctx, r, shape)

@@ -130,7 +130,7 @@ func table(d *draft) []group {
 			opt("backlog-bytes", number(&d.Limits.BacklogBytes, 0, math.MaxInt64), "0", "Bytes that a member may hold in memory ahead of a stalled disk. 0 derives it from memory. Plinth only."),
 			opt("max-request-bytes", number(&d.Limits.MaxRequestBytes, 1, math.MaxInt32), "1572864", "Size of the largest request."),
 			opt("max-txn-ops", number(&d.Limits.MaxTxnOps, 1, math.MaxInt), "128", "Most operations in a transaction."),
-			opt("max-concurrent-streams", number(&d.Limits.MaxConcurrentStreams, 0, math.MaxUint32), "4294967295", "Most open streams on one client connection.").is(zeroIsDefault),
+			opt("max-concurrent-streams", number(&d.Limits.MaxConcurrentStreams, 0, math.MaxUint32), "4294967295", "Most open streams on one client connection. The default stands for one to each 64 KiB of memory, from 1024 to 32768.").is(zeroIsDefault),
 			opt("max-connections", number(&d.Limits.MaxConnections, 1, math.MaxInt32), "16384", "Most client connections at once. Plinth only."),
 			opt("grpc-keepalive-min-time", duration(&d.Keepalive.MinTime), "5s", "Shortest time allowed between a client's pings. As in etcd, 0 means 5m."),
 			opt("grpc-keepalive-interval", duration(&d.Keepalive.Interval), "2h", "Idle time after which the server pings a client. As in etcd, 0 here or in the timeout selects the defaults of both."),

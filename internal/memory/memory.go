@@ -5,6 +5,7 @@ package memory
 import (
 	"context"
 	"os"
+	"runtime"
 	"runtime/debug"
 	"runtime/metrics"
 	"time"
@@ -45,6 +46,9 @@ func (l Limit) Responses() int64 { return min(128<<20, l.spare()/8) }
 // answer has not been read holds about 8 KiB, so a client that stops reading holds at most an eighth.
 func (l Limit) Streams() uint32 { return uint32(min(max(l.spare()/8/(8<<10), 1024), 32768)) }
 
+// Watchers returns the budget for open watchers.
+func (l Limit) Watchers() int64 { return l.spare() / 8 }
+
 // Recent returns the budget for superseded values.
 func (l Limit) Recent() int64 { return min(16<<20, l.spare()/32) }
 
@@ -56,6 +60,15 @@ func (l Limit) LiveMax() int64 { return l.heap() / 4 * 3 }
 
 // Room returns how much more may be live for a short while.
 func (l Limit) Room() int64 { return l.heap() - Live() }
+
+// RoomFor is Room, but collects first if what has been allocated since the last collection could leave less than need.
+func (l Limit) RoomFor(need int64) int64 {
+	allocated := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}
+	if metrics.Read(allocated); need <= l.Room() && need > l.heap()-int64(allocated[0].Value.Uint64()) {
+		runtime.GC()
+	}
+	return l.Room()
+}
 
 // Exhausted reports whether more than LiveMax is live.
 func (l Limit) Exhausted() bool { return Live() > l.LiveMax() }
@@ -92,5 +105,7 @@ func (l Limit) Govern(ctx context.Context) {
 // bytes that hold pointers, and values hold none, so a store of large values needs little.
 func headroomPercent(live, scanned int64) int {
 	live = max(live, 16<<20)
-	return int(100 * max(64<<20, live/10, min(4*scanned, live*3/10)) / live)
+	least := min(max(live, 64<<20), 128<<20) // or a small heap is collected many times a second under load
+	share := min(max(4*scanned, live/10), live*3/10)
+	return int(100 * max(least, share) / live)
 }

@@ -134,6 +134,7 @@ func (s *Server) checkIdentity() error {
 		return m.Name == self.Name || slices.ContainsFunc(m.PeerURLs, func(u string) bool { return slices.Contains(self.PeerURLs, u) })
 	}
 	if !known || stored.Name == "" || resembles(stored) {
+		s.warnOfStrangers(state.Members)
 		return nil
 	}
 	alone := len(state.Members) == 1 && len(s.config.Cluster.Initial) <= 1
@@ -143,4 +144,18 @@ func (s *Server) checkIdentity() error {
 	}
 	return fmt.Errorf("%s belongs to another member, %s at %v in cluster %s, and not to %s at %v: check --data-dir, or keep either the name or a peer URL",
 		s.config.Member.DataDir, stored.Name, stored.PeerURLs, s.replica.ClusterID(), self.Name, self.PeerURLs)
+}
+
+// warnOfStrangers speaks up if --initial-cluster and the directory have no address in common. It
+// cannot refuse: etcd ignores that flag after the first start, so it may just be out of date.
+func (s *Server) warnOfStrangers(members []wire.Member) {
+	var stored []string
+	for _, m := range members {
+		stored = append(stored, m.PeerURLs...)
+	}
+	initial := s.config.Cluster.Initial
+	if len(members) > 1 && len(initial) > 1 && !slices.ContainsFunc(initial.URLs(), func(u string) bool { return slices.Contains(stored, u) }) {
+		s.log.Warn("the data directory seems to be another cluster's: check --data-dir, or bring --initial-cluster up to date",
+			"cluster-id", s.replica.ClusterID(), "stored-peer-urls", stored, "initial-cluster", initial.String())
+	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	"golang.org/x/time/rate"
 
 	"github.com/plinthdb/plinth/internal/datadir"
 	"github.com/plinthdb/plinth/internal/disk"
@@ -38,6 +39,9 @@ type guard struct {
 	memoryFull atomic.Bool
 	diskFull   atomic.Bool
 
+	failoverDir  string // set before reserves; writes need no room there, so it has no reserve
+	failoverFull rate.Sometimes
+
 	stalls, stalledSeconds prometheus.Counter
 	stalled                prometheus.Gauge
 }
@@ -45,7 +49,7 @@ type guard struct {
 func newGuard(fs disk.FS, limit memory.Limit, log *slog.Logger, registerer prometheus.Registerer) *guard {
 	factory := promauto.With(registerer)
 	g := &guard{
-		memory: limit, log: log,
+		memory: limit, log: log, failoverFull: rate.Sometimes{Interval: 10 * time.Minute},
 		stalls:         factory.NewCounter(prometheus.CounterOpts{Name: "plinth_disk_stalls_total", Help: "Times that a disk held a call for over half a second."}),
 		stalledSeconds: factory.NewCounter(prometheus.CounterOpts{Name: "plinth_disk_stall_seconds_total", Help: "Length of the stalls that have ended."}),
 		stalled:        factory.NewGauge(prometheus.GaugeOpts{Name: "plinth_disks_stalled", Help: "Disks that are stalled now."}),
@@ -60,6 +64,7 @@ func (g *guard) protect(dir *datadir.Dir) {
 	if dir.WAL != "" {
 		reserves = append(reserves, disk.NewReserve(g.fs.FS, dir.LogOptions().Dir))
 	}
+	g.failoverDir = dir.LogOptions().FailoverDir
 	g.reserves.Store(&reserves)
 }
 
@@ -74,16 +79,22 @@ func segmentBytes(dir *datadir.Dir) int {
 
 // noSpace makes a call that has met a full disk wait for room. While the member starts or stops,
 // it waits only to see whether the reserve is enough.
-func (g *guard) noSpace(string) (wait bool) {
+func (g *guard) noSpace(path string) (wait bool) {
 	const retriesMax = 5
 	reserves := g.reserves.Load()
 	if reserves == nil {
 		return false
 	}
-	for _, r := range *reserves {
-		r.Release()
+	if g.failoverDir != "" && strings.HasPrefix(path, g.failoverDir) {
+		g.failoverFull.Do(func() {
+			g.log.Warn("the second disk is full", "path", path, "effect", "the log cannot move there when the first disk stalls")
+		})
+	} else {
+		for _, r := range *reserves {
+			r.Release()
+		}
+		g.note(&g.diskFull, true, "disk")
 	}
-	g.note(&g.diskFull, true, "disk")
 	return g.running.Load() || g.retries.Add(1) <= retriesMax
 }
 

@@ -31,6 +31,7 @@ import (
 	"google.golang.org/protobuf/types/dynamicpb"
 
 	"github.com/plinthdb/plinth/internal/config"
+	"github.com/plinthdb/plinth/internal/disk"
 	"github.com/plinthdb/plinth/internal/memory"
 )
 
@@ -48,6 +49,8 @@ type member struct {
 	flags              []string
 	memory             memory.Limit
 	disk               *testDisk
+	fs                 disk.FS // in place of disk, if set
+	scrubPause         time.Duration
 	logged             *logBuffer
 }
 
@@ -148,7 +151,7 @@ func (m *member) open() error {
 		return err
 	}
 	logger := slog.New(slog.NewTextHandler(m.logged, &slog.HandlerOptions{Level: slog.LevelDebug}))
-	if m.Server, err = Start(m.ctx, cfg, Options{Logger: logger, Memory: m.memory, FS: m.disk}); err == nil {
+	if m.Server, err = Start(m.ctx, cfg, Options{Logger: logger, Memory: m.memory, FS: cmp.Or[disk.FS](m.fs, m.disk), scrubPause: m.scrubPause}); err == nil {
 		m.conn = m.dial()
 	}
 	return err

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/plinthdb/plinth/internal/memory"
@@ -86,4 +87,39 @@ func TestDeleteThatWouldOutgrowMemoryIsRefused(t *testing.T) {
 	m.expect("Txn failure:{request_txn:{success:{request_delete_range:{"+all+"}}}}", refusal)
 	m.expect(`DeleteRange key:"k" range_end:"k100"`, "deleted:10000")
 	m.expect("DeleteRange "+all, "deleted:100")
+}
+
+func TestMemberWithTheSmallestQuotaStopsWritesThroughTheOthers(t *testing.T) {
+	all := newCluster(t, 3)
+	all[2].flags = append(all[2].flags, "--quota-backend-bytes=100000")
+	roles(startAll(all))
+	all[0].load("k", 8, 10<<10)
+	eventually(t, "a refusal", func() bool { return errors.Is(all[0].put("k", 10<<10), rpctypes.ErrGRPCNoSpace) })
+	alarms, err := pb.NewMaintenanceClient(all[0].conn).Alarm(all[0].ctx, &pb.AlarmRequest{})
+	check(t, err)
+	if len(alarms.Alarms) != 1 || alarms.Alarms[0].MemberID != uint64(all[2].replica.ID()) {
+		t.Fatalf("got %v, want an alarm from %s", alarms.Alarms, all[2].replica.ID())
+	}
+}
+
+func TestLeakedWatchersAreRefusedOnlyToTheirStream(t *testing.T) {
+	t.Parallel()
+	m := newCluster(t, 1)[0]
+	m.memory = 1 << 20
+	m.start()
+	const create = `create_request:{key:"k"}`
+	leaky, opened := m.stream("Watch "+create), int64(0)
+	for ; !strings.Contains(leaky.next(), "too many watchers"); leaky.send(create) {
+		if opened++; opened > m.memory.Watchers()/512 {
+			t.Fatalf("%d watchers were taken", opened)
+		}
+	}
+	m.stream("Watch " + create).expect("} created:true")
+	for id := range 2 {
+		leaky.send(fmt.Sprintf("cancel_request:{watch_id:%d}", id))
+		leaky.expect("canceled:true")
+	}
+	if leaky.send(create); strings.Contains(leaky.next(), "canceled") || m.watches.Watchers.Load() != opened {
+		t.Fatal("the canceled watchers made no room")
+	}
 }

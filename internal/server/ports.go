@@ -80,7 +80,7 @@ func (s *Server) openPorts() error {
 	if err != nil {
 		return err
 	}
-	clients := listen.Options{Limit: listen.NewLimit(cfg.Limits.MaxConnections), MaxStreams: cfg.Limits.MaxConcurrentStreams}
+	clients := listen.Options{Limit: listen.NewLimit(cfg.Limits.MaxConnections), MaxStreams: s.streams()}
 	clientsHTTP := clients
 	clientsHTTP.Mode = listen.HTTPOnly
 	if len(cfg.Listen.ClientHTTP) > 0 {
@@ -115,7 +115,8 @@ func (s *Server) openPorts() error {
 func (s *Server) clientHandler(site *web.Site) (_ http.Handler, err error) {
 	cfg := s.config
 	settings := web.ClientConfig{
-		MaxRequestBytes: cfg.Limits.MaxRequestBytes, CORS: cfg.HTTP.CORS, Hosts: cfg.HTTP.Hosts, Pprof: cfg.HTTP.Pprof,
+		MaxRequestBytes: cfg.Limits.MaxRequestBytes, AnswerBytes: s.options.Memory.Responses(),
+		CORS: cfg.HTTP.CORS, Hosts: cfg.HTTP.Hosts, Pprof: cfg.HTTP.Pprof,
 		CertNamesUser: func() bool { return cfg.ClientTLS.ClientCertAuth && s.replica.Auth.Policy().Enabled() },
 	}
 	if cfg.HTTP.Gateway {

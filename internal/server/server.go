@@ -34,6 +34,8 @@ type Options struct {
 	Logger *slog.Logger
 	Memory memory.Limit
 	FS     disk.FS // nil for the operating system's
+
+	scrubPause time.Duration // in place of the usual ones, for tests
 }
 
 // A Server is a running member.
@@ -117,6 +119,14 @@ func (s *Server) backlog() int64 {
 	return cmp.Or(s.config.Limits.BacklogBytes, s.options.Memory.Backlog())
 }
 
+// streams returns how many calls one connection may have open.
+func (s *Server) streams() uint32 {
+	if n := s.config.Limits.MaxConcurrentStreams; n != 0 && n != math.MaxUint32 { // etcd's two ways to say "no bound"
+		return n
+	}
+	return s.options.Memory.Streams()
+}
+
 func (s *Server) self() wire.Member {
 	return wire.Member{Name: s.config.Member.Name, PeerURLs: s.config.Advertise.Peer.StringSlice(), ClientURLs: s.config.Advertise.Client.StringSlice()}
 }
@@ -172,11 +182,13 @@ func (s *Server) assemble(remotes []wire.Member) (err error) {
 	}
 	s.member = cluster.New(s.replica, settings)
 	s.atClose(func() error { s.member.Close(); return nil })
-	s.watches = watch.NewHub(s.replica.KV, watch.Config{ProgressInterval: cfg.History.WatchProgressInterval, FragmentBytes: cfg.Limits.MaxRequestBytes})
+	s.watches = watch.NewHub(s.replica.KV, watch.Config{
+		ProgressInterval: cfg.History.WatchProgressInterval, FragmentBytes: cfg.Limits.MaxRequestBytes, WatcherBytes: s.options.Memory.Watchers(),
+	})
 	s.api, err = api.New(api.Config{
 		Replica: s.replica, Member: s.member, Watches: s.watches, OutOfRoom: s.guard.outOfRoom,
 		QuotaBytes: s.quota(), Memory: s.options.Memory,
-		RequestBytesMax: cfg.Limits.MaxRequestBytes, TxnOpsMax: cfg.Limits.MaxTxnOps, StreamsMax: cfg.Limits.MaxConcurrentStreams,
+		RequestBytesMax: cfg.Limits.MaxRequestBytes, TxnOpsMax: cfg.Limits.MaxTxnOps, StreamsMax: s.streams(),
 		BcryptCost: cfg.Auth.BcryptCost, CertNamesUser: cfg.ClientTLS.ClientCertAuth,
 		Keepalive: keepalive.ServerParameters{Time: cfg.Keepalive.Interval, Timeout: cfg.Keepalive.Timeout}, PingsMinTime: cfg.Keepalive.MinTime,
 		SlowApply: cfg.Slow.Apply, SlowCall: cfg.Slow.Unary,
@@ -238,7 +250,7 @@ func (s *Server) scrub(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(pause):
+		case <-time.After(cmp.Or(s.options.scrubPause, pause)):
 		}
 		if err := s.replica.Scrub(ctx, bytesPerSecond); err != nil && ctx.Err() == nil {
 			s.log.Warn("the scrub did not finish", "error", err)

@@ -21,6 +21,8 @@ type Config struct {
 	FragmentBytes    int // the size from which a response is split, for watchers that allow it
 	// QueueMax is how many changes a stream may have waiting before its watchers fall behind. Zero is the default.
 	QueueMax int
+	// WatcherBytes is the budget for all streams' watchers. Zero is none.
+	WatcherBytes int64
 }
 
 // A Hub serves the watch streams of one member.
@@ -31,6 +33,8 @@ type Hub struct {
 
 	// Counts, for metrics.
 	Streams, Watchers, Behind, Events atomic.Int64
+
+	watcherBytes atomic.Int64
 
 	mu     sync.Mutex // also guards the marked fields of streams and watchers; never held while sending
 	live   *spans
@@ -55,6 +59,9 @@ type watcher struct {
 	next    wire.Revision // nothing before it is wanted; while behind, the first revision not queued
 	pending []*mvcc.Change
 }
+
+// bytes is about what w holds, with its request and its place in the hub's tree.
+func (w *watcher) bytes() int64 { return 512 + 2*int64(len(w.span.From)+len(w.span.To)) }
 
 // NewHub returns a hub, which delivers nothing until it is Run.
 func NewHub(keys *mvcc.Store, config Config) *Hub {

@@ -41,6 +41,8 @@ const (
 	noWatch = -1
 	// watchersMax bounds one stream. A Kubernetes API server opens one watcher per resource.
 	watchersMax = 200_000
+	// watchersAlways is how many a stream may have when a client that leaks them has taken the hub's budget.
+	watchersAlways = 16
 )
 
 // Clients match the first two texts.
@@ -120,6 +122,7 @@ func (s *stream) create(r *pb.WatchCreateRequest) error {
 		return s.client.Send(&Response{Rev: h.keys.View().Rev, ID: noWatch, Created: true, Canceled: true, Reason: err.Error()})
 	}
 	s.watchers[w.id] = w
+	h.watcherBytes.Add(w.bytes())
 	h.Watchers.Add(1) // before the view is read, so that no later change goes without a Notify
 
 	h.mu.Lock()
@@ -155,6 +158,7 @@ func (s *stream) newWatcher(r *pb.WatchCreateRequest) (w *watcher, err error) {
 		id: r.WatchId, stream: s, span: wire.SpanOf(r.Key, r.RangeEnd), start: wire.Revision(r.StartRevision),
 		prev: r.PrevKv, fragment: r.Fragment, progress: r.ProgressNotify, quiet: true,
 	}
+	budget := s.hub.config.WatcherBytes
 	switch w.stillAllowed, err = s.client.Permit(r); {
 	case err != nil:
 		return nil, err
@@ -162,7 +166,7 @@ func (s *stream) newWatcher(r *pb.WatchCreateRequest) (w *watcher, err error) {
 		return nil, errEmptyRange
 	case w.id != 0 && s.watchers[w.id] != nil:
 		return nil, errDuplicateID
-	case len(s.watchers) >= watchersMax:
+	case len(s.watchers) >= watchersMax, len(s.watchers) >= watchersAlways && budget > 0 && s.hub.watcherBytes.Load() > budget:
 		return nil, errTooManyWatchers
 	}
 	for _, filter := range r.Filters {
@@ -198,6 +202,7 @@ func (s *stream) remove(w *watcher) {
 	s.clearBehind(w)
 	delete(s.watchers, w.id)
 	h.Watchers.Add(-1)
+	h.watcherBytes.Add(-w.bytes())
 }
 
 func (s *stream) open(w *watcher) bool { return s.watchers[w.id] == w }

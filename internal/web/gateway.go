@@ -38,6 +38,7 @@ func newGateway(cfg ClientConfig) (*gateway, error) {
 	routes := runtime.NewServeMux(
 		runtime.WithMarshalerOption(runtime.MIMEWildcard, newCodec()),
 		runtime.WithIncomingHeaderMatcher(metadataKey),
+		runtime.WithForwardResponseOption((&answers{limit: cfg.AnswerBytes}).hold),
 		// curl labels JSON as a form, which must not be parsed as one.
 		runtime.WithDisablePathLengthFallback(),
 		runtime.WithErrorHandler(func(ctx context.Context, mux *runtime.ServeMux, m runtime.Marshaler, w http.ResponseWriter, r *http.Request, err error) {

@@ -135,6 +135,42 @@ func TestGatewayCalls(t *testing.T) {
 	}
 }
 
+// unreadWriter is a client that stops reading.
+type unreadWriter struct {
+	*httptest.ResponseRecorder
+	stuck, resume chan struct{}
+}
+
+func (w unreadWriter) Write(p []byte) (int, error) {
+	close(w.stuck)
+	<-w.resume
+	return w.ResponseRecorder.Write(p)
+}
+
+func TestUnreadAnswersAreBounded(t *testing.T) {
+	h := gatewayHandler(t, ClientConfig{AnswerBytes: 1 << 20})
+	ask := func(w http.ResponseWriter, base64Bytes int) {
+		h.ServeHTTP(w, httptest.NewRequest(http.MethodPost, "/v3/kv/range", strings.NewReader(`{"key":"`+strings.Repeat("A", base64Bytes)+`"}`)))
+	}
+	code := func(base64Bytes int) int {
+		w := httptest.NewRecorder()
+		ask(w, base64Bytes)
+		return w.Code
+	}
+	unread := unreadWriter{httptest.NewRecorder(), make(chan struct{}), make(chan struct{})}
+	go ask(unread, 800_000)
+	<-unread.stuck
+	if large, smaller := code(800_000), code(100_000); large != http.StatusTooManyRequests || smaller != http.StatusOK {
+		t.Errorf("beside an unread answer, one as large got %d and a smaller one %d", large, smaller)
+	}
+	close(unread.resume)
+	for began := time.Now(); code(800_000) != http.StatusOK; {
+		if time.Since(began) > patience {
+			t.Fatal("the answer that was read made no room")
+		}
+	}
+}
+
 func TestBadStreamMessageEndsTheCall(t *testing.T) {
 	h := gatewayHandler(t, ClientConfig{})
 	for body, cause := range map[string]string{

@@ -97,16 +97,25 @@ func requireLoaded(t *testing.T, m *harness.Member, count, size int) {
 	}
 }
 
-// shrink deletes every key and compacts.
+// shrink deletes every key and compacts, in parts of the size that the member asks for.
 func shrink(t *testing.T, m *harness.Member) {
 	t.Helper()
-	var deleted *pb.DeleteRangeResponse
-	harness.Eventually(t, "the delete", func() (err error) { // on a busy machine so large a one may time out
-		deleted, err = m.DeleteRange(harness.Within(harness.Patience), &pb.DeleteRangeRequest{Key: everything.Key, RangeEnd: everything.RangeEnd})
-		return err
-	})
-	_, err := m.Compact(harness.Within(harness.Patience), &pb.CompactionRequest{Revision: deleted.Header.Revision, Physical: true})
-	harness.Check(t, err)
+	advice := regexp.MustCompile(`delete up to (\d+) at a time`)
+	for done, all := 0, false; !all; {
+		var deleted *pb.DeleteRangeResponse
+		end := everything.RangeEnd
+		harness.Eventually(t, "the delete", func() (err error) { // on a busy machine so large a one may time out
+			deleted, err = m.DeleteRange(harness.Within(harness.Patience), &pb.DeleteRangeRequest{Key: everything.Key, RangeEnd: end})
+			if most := advice.FindStringSubmatch(fmt.Sprint(err)); most != nil {
+				n, _ := strconv.Atoi(most[1])
+				end = key(done + n)
+			}
+			return err
+		})
+		done, all = done+int(deleted.Deleted), bytes.Equal(end, everything.RangeEnd)
+		_, err := m.Compact(harness.Within(harness.Patience), &pb.CompactionRequest{Revision: deleted.Header.Revision, Physical: true})
+		harness.Check(t, err)
+	}
 }
 
 func awaitRoom(t *testing.T, m *harness.Member) {
@@ -173,6 +182,33 @@ func TestTwentyLists(t *testing.T) {
 	}
 }
 
+func TestManyLargePutsAtOnce(t *testing.T) {
+	const limitMiB = 256
+	m := start(through(t, "", fmt.Sprintf("export GOMEMLIMIT=%dMiB", limitMiB)))
+	large := &pb.PutRequest{Key: key(0), Value: value(0, 1<<20)}
+	var puts sync.WaitGroup
+	var taken atomic.Int32
+	for range 4 {
+		kv := pb.NewKVClient(m.Dial())
+		for range 250 {
+			puts.Go(func() {
+				if _, err := kv.Put(harness.Within(harness.Patience), large); err == nil {
+					taken.Add(1)
+				} else if !errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests) && !errors.Is(err, rpctypes.ErrGRPCNoSpace) {
+					t.Error(err)
+				}
+			})
+		}
+	}
+	puts.Wait()
+	peak := peakMiB(t, m)
+	t.Logf("%d MiB at the peak; %d puts taken, and the rest refused", peak, taken.Load())
+	if peak > limitMiB || taken.Load() == 0 {
+		t.Errorf("want at most %d MiB, and at least one put", limitMiB)
+	}
+	requireLoaded(t, m, 1, 1<<20)
+}
+
 func TestUnreadLog(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "pipe")
 	harness.Check(t, syscall.Mkfifo(path, 0o600))
@@ -232,12 +268,12 @@ func TestFullTmpfs(t *testing.T) {
 
 // GOMEMLIMIT kills nobody, so the test holds the process's peak against it as a cgroup would.
 func TestMemoryLimit(t *testing.T) {
-	const limitMiB = 256
+	const limitMiB, binaryMiB = 256, 48 // the runtime's limit leaves out the binary
 	for _, c := range []struct {
 		size      int
 		quota     string
-		allowance int // MiB: the runtime's limit leaves out the binary
-	}{{10 << 10, "0", 0}, {10, "0", 0}, {10 << 10, "-1", 48}} {
+		allowance int // MiB
+	}{{10 << 10, "0", 0}, {10, "0", 0}, {10 << 10, "-1", binaryMiB}} {
 		t.Run(fmt.Sprintf("values of %d bytes and quota %s", c.size, c.quota), func(t *testing.T) {
 			m := start(through(t, "", fmt.Sprintf("export GOMEMLIMIT=%dMiB", limitMiB), "--quota-backend-bytes="+c.quota))
 			loaded, err := load(m, 4*limitMiB<<20/(c.size+200), c.size)
@@ -251,7 +287,10 @@ func TestMemoryLimit(t *testing.T) {
 			_, err = m.Alarm(harness.Within(harness.Patience), &pb.AlarmRequest{Action: pb.AlarmRequest_DEACTIVATE, Alarm: pb.AlarmType_NOSPACE, MemberID: m.ID()})
 			harness.Check(t, err)
 			awaitRoom(t, m)
-			t.Logf("the peak was %d MiB after listing, deleting and compacting them all", peakMiB(t, m))
+			peak = peakMiB(t, m)
+			if t.Logf("the peak was %d MiB after listing, deleting and compacting them all", peak); peak > limitMiB+binaryMiB {
+				t.Error("that is past the limit")
+			}
 		})
 	}
 }
