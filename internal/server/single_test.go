@@ -199,15 +199,22 @@ func TestClientThatStopsReadingHoldsOnlyItsShare(t *testing.T) {
 	greedy := m.with(ctx)
 	greedy.conn = m.dial(grpc.WithStaticStreamWindowSize(64 << 10))
 	watch := greedy.stream(`Watch create_request:{key:"w" range_end:"x"}`)
-	// Each answer is 11 MB, of which the client takes only a window's worth.
-	for held := 0; ; held++ {
+	// Each answer is 11 MB, of which the client takes only a window's worth. It costs the budget
+	// 120 bytes a key, and a connection's share is a quarter.
+	share := m.memory.Responses() / 4 / (128 * 500 * 120)
+	for held := int64(0); ; held++ {
 		s := greedy.stream("Txn " + ops)
 		if header, _ := s.Header(); header == nil {
 			s.expect("error too many requests")
 			break
-		} else if held > 20 {
-			t.Fatal("the client was never refused")
+		} else if held >= share {
+			t.Fatalf("the client holds %d answers, and its share is %d", held+1, share)
 		}
+	}
+	other := m.with(ctx)
+	other.conn = m.dial()
+	if header, _ := other.stream("Txn " + ops).Header(); header == nil {
+		t.Fatal("another client was refused as large an answer")
 	}
 	m.load("w", 20, 20<<10)
 	m.expect(list, "count:500")
