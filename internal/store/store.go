@@ -107,10 +107,24 @@ func open(o Options, create bool) (*Store, error) {
 		return s, nil
 	case errors.Is(err, disk.ErrDamaged) || s.wedged.Err() != nil:
 		return nil, err
-	case !create && !pebble.IsCorruptionError(err) && (!outside(err) || errors.Is(err, fs.ErrNotExist)):
+	}
+	if path := refusedOptionsFile(o, options); path != "" {
+		return nil, disk.Damaged(path, "it has no checksum, and does not read as it was written: %v", err)
+	}
+	if !create && !pebble.IsCorruptionError(err) && (!outside(err) || errors.Is(err, fs.ErrNotExist)) {
 		return nil, disk.Damaged(o.Dir, "a checksum does not match, or a file is missing: %v", err)
 	}
 	return nil, s.classify(err)
+}
+
+// refusedOptionsFile returns the path of Pebble's options file if Pebble refuses it, which it does without naming it.
+func refusedOptionsFile(o Options, options *pebble.Options) string {
+	if desc, err := pebble.Peek(o.Dir, o.FS); err == nil && desc.OptionsFilename != "" {
+		if data, err := disk.ReadFile(o.FS, desc.OptionsFilename); err == nil && options.CheckCompatibility(o.Dir, string(data)) != nil {
+			return desc.OptionsFilename
+		}
+	}
+	return ""
 }
 
 // unlessWedged runs a call that may wait for Pebble's lock or its flushes, and abandons it if they are lost.

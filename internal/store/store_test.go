@@ -136,8 +136,6 @@ func TestFlippedBitInAnyFile(t *testing.T) {
 			fs, bit := whole.Cut(0, 0), rng.IntN(8*size)
 			fs.Flip(t, path, bit)
 			switch index, err := load(t, fs); {
-			case err != nil && strings.Contains(path, "OPTIONS"):
-				refused(t, err, "checksum", dir, "restore a snapshot")
 			case err != nil:
 				refused(t, err, "checksum", path, "restore a snapshot")
 			case index == 2 && strings.Contains(path, "MANIFEST"):

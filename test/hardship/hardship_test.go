@@ -334,8 +334,11 @@ func TestFlippedBitsAreNeverServed(t *testing.T) {
 			refused++
 			text, err := os.ReadFile(log)
 			harness.Check(t, err)
-			if last := text[bytes.LastIndexByte(bytes.TrimSpace(text), '\n')+1:]; !bytes.Contains(last, []byte("restore a snapshot")) {
-				t.Errorf("%s, byte %d of %d: the message does not say how to recover: %s", name, offset, used, last)
+			last := text[bytes.LastIndexByte(bytes.TrimSpace(text), '\n')+1:]
+			for _, want := range []string{"checksum", filepath.Join(m.DataDir, name), "restore a snapshot"} {
+				if !bytes.Contains(last, []byte(want)) {
+					t.Errorf("%s, byte %d of %d: the message does not say %q: %s", name, offset, used, want, last)
+				}
 			}
 		}
 		t.Logf("%s: %d flips refused, %d harmless", name, refused, flipsPerFile-refused)
