@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"encoding/pem"
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -119,11 +120,34 @@ func TestEmptiedMemberDoesNotFoundItsClusterAgain(t *testing.T) {
 	followers[0].expectRefusal("has already been bootstrapped")
 }
 
+// copyLive goes on, as cp does, past a file that is removed before its turn.
+func copyLive(to, from string) error {
+	return fs.WalkDir(os.DirFS(from), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() {
+			return os.MkdirAll(filepath.Join(to, name), 0o700)
+		}
+		var data []byte
+		if err == nil {
+			data, err = os.ReadFile(filepath.Join(from, name))
+		}
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		return os.WriteFile(filepath.Join(to, name), data, 0o600)
+	})
+}
+
 func TestCopyOfALiveDirectoryIsWholeOrRefused(t *testing.T) {
 	t.Parallel()
 	m := startOne(t, "--snapshot-count=20")
-	for range 3 {
-		before, written := m.replica.KV.View().Keys(), make(chan error)
+	const busyRounds, roundsMax = 3, 10
+	for round, opened := 0, 0; round < busyRounds || opened == 0; round++ {
+		if round == roundsMax {
+			t.Fatal("every copy was refused")
+		}
+		before, written := m.replica.KV.View().Keys(), make(chan error, 1)
 		go func() {
 			var err error
 			for i := int64(0); i < 60 && err == nil; i++ {
@@ -133,17 +157,17 @@ func TestCopyOfALiveDirectoryIsWholeOrRefused(t *testing.T) {
 		}()
 		eventually(t, "the writes to begin", func() bool { return m.replica.KV.View().Keys() > before+10 })
 		clone := newCluster(t, 1)[0]
-		err := os.CopyFS(clone.dir, os.DirFS(m.dir))
-		check(t, <-written)
-		if err != nil {
-			continue // a file went while it was being copied, which cp reports too
+		if round >= busyRounds { // all so far were refused, so copy at a quieter moment
+			eventually(t, "the writes to end", func() bool { return len(written) > 0 })
 		}
+		check(t, errors.Join(copyLive(clone.dir, m.dir), <-written))
 		if err := clone.open(); err != nil {
 			if !strings.Contains(err.Error(), "restore a snapshot") {
 				t.Fatal(err)
 			}
 			continue
 		}
+		opened++
 		clone.awaitReady()
 		view := clone.replica.KV.View()
 		original, err := m.replica.KV.Hash(view.Rev)
