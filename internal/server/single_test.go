@@ -34,7 +34,9 @@ func (m *member) expectEveryRead() {
 	} {
 		m.expect(line, want)
 	}
-	watch := m.stream(`Watch create_request:{key:"k" start_revision:1}`).expect("created:true").expect(`value:"before"`)
+	m.stream(`Watch create_request:{key:"k" start_revision:1}`).expect("created:true").expect(`value:"before"`)
+	// That watcher may still be reading history, and then a request for progress goes unanswered.
+	watch := m.stream(`Watch create_request:{key:"k"}`).expect("created:true")
 	watch.send("progress_request:{}")
 	watch.expect("watch_id:-1")
 	m.expectProbes(http.StatusOK, "/health", "/livez", "/readyz", "/version", "/metrics")
@@ -143,24 +145,48 @@ func TestPeriodicCompactionKeepsItsPeriod(t *testing.T) {
 
 func TestFullDisk(t *testing.T) {
 	t.Parallel()
-	for name, fill := range map[string]func(*member){
-		"filled by another": func(m *member) { m.disk.fill() },
-		"filled by the member": func(m *member) {
+	const size = 100 << 10
+	for name, fill := range map[string]func(*member) (added int){
+		"filled by another": func(m *member) int { m.disk.fill(); return 0 },
+		"filled while the member is stopped": func(m *member) int {
+			m.stop()
+			m.disk.fill()
+			m.start()
+			return 0
+		},
+		"filled by the member": func(m *member) (added int) {
 			_ = m.disk.grow(strangersFile, 24<<20)
-			for i := 0; m.put(fmt.Sprint("x", i), 100<<10) == nil; i++ {
+			for ; m.put(fmt.Sprint("xx", added), size) == nil; added++ {
 				time.Sleep(5 * time.Millisecond)
 			}
+			return added
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			m := startOne(t)
 			m.prepareEveryRead()
-			m.load("x", 10, 100<<10)
-			fill(m)
-			m.await(`Put key:"refused"`, noSpace)
-			m.expectEveryRead()
-			m.expect("Status", "is full")
+			m.load("x", 10, size)
+			acknowledged := 10 + fill(m)
+			expectFull := func() {
+				m.await(`Put key:"refused"`, noSpace)
+				m.expectEveryRead()
+				m.expect("Status", "is full")
+				got, err := pb.NewKVClient(m.conn).Range(m.ctx, &pb.RangeRequest{Key: []byte("x"), RangeEnd: []byte("y")})
+				check(t, err)
+				if len(got.Kvs) != acknowledged {
+					t.Fatalf("got %d keys, want %d", len(got.Kvs), acknowledged)
+				}
+				for _, kv := range got.Kvs {
+					if string(kv.Value) != strings.Repeat("v", size) {
+						t.Fatalf("%s has the wrong value", kv.Key)
+					}
+				}
+			}
+			expectFull()
+			m.stop()
+			m.start()
+			expectFull()
 			m.must(`DeleteRange key:"x" range_end:"y"`, `DeleteRange key:"refused"`)
 			m.must(fmt.Sprint("Compact physical:true revision:", m.replica.KV.View().Rev))
 			m.disk.forget(strangersFile)

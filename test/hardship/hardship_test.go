@@ -227,6 +227,21 @@ func TestUnreadLog(t *testing.T) {
 	}
 }
 
+// onTmpfs returns a member whose data directory is on a tmpfs of 128 MiB, and the path by which the test
+// reaches that. The mount's namespace is held by a process of its own, so it outlasts a restart.
+func onTmpfs(t *testing.T) (m *harness.Member, reached string) {
+	mount := t.TempDir()
+	holder := harness.Spawn(t, harness.NewLog(t, "mount"), "unshare", "-m", "sh", "-ec", `mount -t tmpfs -o size=128m tmpfs "$0"; : >"$0/mounted"; exec sleep 3600`, mount)
+	reached = fmt.Sprintf("/proc/%d/root%s", holder.PID(), mount)
+	harness.Eventually(t, "the mount", func() error {
+		harness.Check(t, holder.Exited())
+		return os.Remove(filepath.Join(reached, "mounted"))
+	})
+	m = through(t, fmt.Sprint("nsenter -m -t ", holder.PID()), "")
+	m.DataDir = filepath.Join(mount, "data")
+	return m, reached
+}
+
 func TestFullTmpfs(t *testing.T) {
 	if out, err := exec.Command("unshare", "-m", "mount", "-t", "tmpfs", "tmpfs", t.TempDir()).CombinedOutput(); err != nil {
 		t.Skipf("this needs the right to mount in a private namespace: %v: %s", err, out)
@@ -234,31 +249,45 @@ func TestFullTmpfs(t *testing.T) {
 	const size = 10 << 10
 	for _, culprit := range []string{"the member", "another"} {
 		t.Run("filled by "+culprit, func(t *testing.T) {
-			mount := t.TempDir()
-			m := through(t, "unshare -m", fmt.Sprintf("mount -t tmpfs -o size=128m tmpfs %q", mount))
-			m.DataDir = filepath.Join(mount, "data")
+			m, mount := onTmpfs(t)
 			start(m)
-			filler, loaded := fmt.Sprintf("/proc/%d/root%s/filler", m.PID(), mount), 1000
-			var err error
+			filler, loaded := filepath.Join(mount, "filler"), 0
+			putUntilRefused := func() {
+				var err error
+				if culprit == "the member" { // a restart can give it some room back
+					var count int
+					count, err = load(m, 20000, size)
+					loaded = max(loaded, count)
+				} else {
+					harness.Eventually(t, "a refusal", func() error {
+						if _, err = load(m, 1, size); err == nil {
+							return errors.New("a put was accepted")
+						}
+						return nil
+					})
+				}
+				if !errors.Is(err, rpctypes.ErrGRPCNoSpace) {
+					t.Fatalf("after %d keys: %v", loaded, err)
+				}
+			}
 			if culprit == "another" {
+				loaded = 1000
 				mustLoad(t, m, loaded, size)
-				if err := os.WriteFile(filler, make([]byte, 128<<20), 0o600); !errors.Is(err, syscall.ENOSPC) {
+				// Only what is free now: writing on would race for the reserve, which the member gives up meanwhile.
+				var usage syscall.Statfs_t
+				harness.Check(t, syscall.Statfs(mount, &usage))
+				if err := os.WriteFile(filler, make([]byte, usage.Bavail*uint64(usage.Bsize)), 0o600); err != nil && !errors.Is(err, syscall.ENOSPC) {
 					t.Fatalf("the disk did not fill: %v", err)
 				}
-				harness.Eventually(t, "a refusal", func() error {
-					if _, err = load(m, 1, size); err == nil {
-						return errors.New("a put was accepted")
-					}
-					return nil
-				})
-			} else {
-				loaded, err = load(m, 20000, size)
 			}
-			if !errors.Is(err, rpctypes.ErrGRPCNoSpace) {
-				t.Fatalf("after %d keys: %v", loaded, err)
-			}
+			putUntilRefused()
 			t.Logf("refused with %d MiB stored on a disk of 128 MiB", loaded*size>>20)
 			requireLoaded(t, m, loaded, size)
+			for _, end := range []func(*harness.Process){(*harness.Process).Kill, (*harness.Process).Stop} {
+				end(m.Process)
+				requireLoaded(t, start(m), loaded, size)
+				putUntilRefused()
+			}
 			shrink(t, m)
 			harness.Check(t, os.RemoveAll(filler))
 			awaitRoom(t, m)
