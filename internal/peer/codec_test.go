@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/plinthdb/plinth/internal/wire"
+	"github.com/plinthdb/plinth/internal/wire/wiretest"
 )
 
 func must[T any](v T, err error) T {
@@ -74,10 +75,18 @@ func FuzzDecoder(f *testing.F) {
 		f.Add(must(controlStream.appendFrame(controlStream.keepalive(), message(kind))))
 		f.Add(append(must(entryStream.appendFrame(entryStream.keepalive(), message(kind))), entriesFrame(message(kind))...))
 	}
+	f.Add(wire.Uint64(maxMessageBytes)) // a length and a count with nothing behind them
+	f.Add(slices.Concat([]byte{frameEntries}, wire.Uint64(maxEntries)))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		for _, kind := range []streamKind{controlStream, entryStream} {
-			d := newDecoder(bytes.NewReader(stream), kind, 1, 2)
-			for m, err := d.next(); err == nil; m, err = d.next() {
+			var decoded []*raftpb.Message
+			wiretest.Bounded(t, len(stream), func() {
+				d := newDecoder(bytes.NewReader(stream), kind, 1, 2)
+				for m, err := d.next(); err == nil; m, err = d.next() {
+					decoded = append(decoded, m)
+				}
+			})
+			for _, m := range decoded {
 				again, err := newDecoder(bytes.NewReader(must(kind.appendFrame(nil, m))), kind, 1, 2).next()
 				if err != nil || !proto.Equal(m, again) {
 					t.Fatalf("%v came back as %v, %v", m, again, err)

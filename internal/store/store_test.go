@@ -12,11 +12,14 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/cockroachdb/pebble/v2/record"
+	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
 
 	"github.com/plinthdb/plinth/internal/disk"
 	"github.com/plinthdb/plinth/internal/disk/disktest"
 	"github.com/plinthdb/plinth/internal/wire"
+	"github.com/plinthdb/plinth/internal/wire/wiretest"
 )
 
 var must, refused = disktest.Must, disktest.Refused
@@ -25,7 +28,7 @@ const dir = "/state"
 
 func on(fs disk.FS) Options { return Options{FS: fs, Dir: dir, Logger: slog.New(slog.DiscardHandler)} }
 
-func newStore(t *testing.T) (*disktest.FS, *Store) {
+func newStore(t testing.TB) (*disktest.FS, *Store) {
 	fs := disktest.New()
 	must(t, Create(on(fs), func(func(wire.Row, error) bool) {}))
 	s, err := Open(on(fs))
@@ -114,7 +117,7 @@ func TestBatchIsReusedAfterALargeOne(t *testing.T) {
 	}
 }
 
-func threeFlushes(t *testing.T) (*disktest.FS, *Store) {
+func threeFlushes(t testing.TB) (*disktest.FS, *Store) {
 	fs, s := newStore(t)
 	for n := uint64(1); n <= 3; n++ {
 		must(t, write(s.NewBatch(), n, 100))
@@ -198,6 +201,49 @@ func TestManifestOfManyBlocks(t *testing.T) {
 	must(t, s.Close())
 	_, err := load(t, fs)
 	must(t, err)
+}
+
+// FuzzManifest reads its input as a manifest, and again as a record that Pebble has written between two others.
+func FuzzManifest(f *testing.F) {
+	whole, s := threeFlushes(f)
+	must(f, s.Close())
+	manifests := whole.Files(f, dir, "MANIFEST")
+	for _, path := range manifests[:len(manifests)-1] { // the last is the marker
+		data := whole.Read(f, path)
+		f.Add(data, uint32(0))
+		f.Add(data[:len(data)-1], uint32(8*len(data)/2))
+	}
+	f.Add(value(1, manifestBlockBytes-2*chunkHeaderBytes-3), uint32(40)) // leaves its block too little for a header
+	f.Fuzz(func(t *testing.T, input []byte, bit uint32) {
+		const name = "MANIFEST-000001"
+		check := func(data []byte, running bool) (err error) {
+			fs := vfs.NewMem()
+			must(t, errors.Join(disk.MakeDir(fs, dir), disk.WriteFile(fs, dir+"/"+name, slices.Clone(data)), disk.WriteFile(fs, dir+"/marker.manifest.000001."+name, nil)))
+			wiretest.Bounded(t, len(data), func() { err = checkManifest(fs, dir, running) })
+			if err != nil {
+				refused(t, err, "checksum", name, "restore a snapshot")
+			}
+			return err
+		}
+		if atStart, running := check(input, false), check(input, true); atStart != nil && running == nil {
+			t.Fatalf("the scrub passes what a start refuses: %v", atStart)
+		}
+
+		var written bytes.Buffer
+		w := record.NewWriter(&written)
+		for _, payload := range [][]byte{nil, input, nil} {
+			_, err := w.WriteRecord(payload)
+			must(t, err)
+		}
+		must(t, w.Close())
+		data := written.Bytes()
+		must(t, errors.Join(check(data, false), check(data, true)))
+		bit %= 8 * uint32(min(2*chunkHeaderBytes+len(input), manifestBlockBytes))
+		data[bit/8] ^= 1 << (bit % 8)
+		if check(data, false) == nil {
+			t.Fatalf("a flip of bit %d passed for a torn tail", bit)
+		}
+	})
 }
 
 func TestFailedSyncEndsEveryCall(t *testing.T) {

@@ -3,7 +3,6 @@ package wal
 import (
 	"errors"
 	"hash/crc32"
-	"runtime"
 	"slices"
 	"testing"
 
@@ -11,6 +10,7 @@ import (
 
 	"github.com/plinthdb/plinth/internal/disk"
 	"github.com/plinthdb/plinth/internal/disk/disktest"
+	"github.com/plinthdb/plinth/internal/wire/wiretest"
 )
 
 func TestFlippedBitInASealedLog(t *testing.T) {
@@ -121,14 +121,9 @@ func FuzzSegment(f *testing.F) {
 		for _, data := range [][]byte{input, slices.Concat(header, input), slices.Concat(header, framed, input)} {
 			fs := vfs.NewMem()
 			must(t, errors.Join(disk.MakeDir(fs, first), disk.WriteFile(fs, first+"/"+segmentName(1), slices.Clone(data)), disk.WriteFile(fs, first+"/head-1", nil)))
-			var before, after runtime.MemStats
-			runtime.ReadMemStats(&before)
-			contents, err := Read(Options{FS: fs, Dir: first, ID: 7})
-			runtime.ReadMemStats(&after)
-			// An entry of three bytes becomes a struct.
-			if used := after.TotalAlloc - before.TotalAlloc; used > 1<<20+100*uint64(len(data)) {
-				t.Fatalf("%d bytes of input took %d", len(data), used)
-			}
+			var contents Contents
+			var err error
+			wiretest.Bounded(t, len(data), func() { contents, err = Read(Options{FS: fs, Dir: first, ID: 7}) })
 			for i, e := range contents.Entries {
 				if err == nil && e.GetIndex() != contents.Entries[0].GetIndex()+uint64(i) {
 					t.Fatalf("entry %d is at place %d", e.GetIndex(), i)

@@ -8,6 +8,8 @@ import (
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/encoding/prototext"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/plinthdb/plinth/internal/wire/wiretest"
 )
 
 func encodeText(t testing.TB, m proto.Message, text string) []byte {
@@ -58,12 +60,16 @@ func FuzzRequest(f *testing.F) {
 	f.Add([]byte("\x0a\x81\x00a\x18\x00"))             // a padded length, and a zero
 	f.Add([]byte("\x0a\x01a\x18\x02"))                 // a true that is not one
 	f.Add(AppendBytes([]byte("\x0a\x01k"), 99, make([]byte, 1000)))
+	f.Add([]byte("\x0a\x80\x80\x80\x20")) // a length of 64 MiB
 
 	var decoder EntryDecoder // shared, so that what one input leaves in it would show in the next
 	f.Fuzz(func(t *testing.T, data []byte) {
 		want := &pb.InternalRaftRequest{}
 		wantErr := proto.Unmarshal(data, want)
-		if got, err := decoder.Decode(data); (err == nil) != (wantErr == nil) || err == nil && !proto.Equal(got, want) {
+		var got *pb.InternalRaftRequest
+		var err error
+		wiretest.Bounded(t, len(data), func() { got, err = decoder.Decode(data) })
+		if (err == nil) != (wantErr == nil) || err == nil && !proto.Equal(got, want) {
 			t.Fatalf("the entry is %v (%v), want %v (%v)", got, err, want, wantErr)
 		}
 		checkWrite(t, data, func(r *pb.PutRequest) *pb.InternalRaftRequest { return &pb.InternalRaftRequest{Put: r} })
@@ -81,7 +87,11 @@ func checkWrite[Request any, Pointer interface {
 	got, want := Pointer(new(Request)), Pointer(new(Request))
 	wantErr := proto.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(data, want)
 	sent := bytes.Clone(data)
-	write, err := DecodeWrite(mem.BufferSlice{mem.SliceBuffer(sent[:len(sent)/2]), mem.SliceBuffer(sent[len(sent)/2:])}, got)
+	var write Write
+	var err error
+	wiretest.Bounded(t, len(data), func() {
+		write, err = DecodeWrite(mem.BufferSlice{mem.SliceBuffer(sent[:len(sent)/2]), mem.SliceBuffer(sent[len(sent)/2:])}, got)
+	})
 	if (err == nil) != (wantErr == nil) {
 		t.Fatalf("decoding a %T gave %v, want %v", got, err, wantErr)
 	} else if err != nil {

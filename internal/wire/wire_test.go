@@ -8,6 +8,8 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/plinthdb/plinth/internal/wire/wiretest"
 )
 
 func (kv *KeyValue) generated() *mvccpb.KeyValue {
@@ -42,7 +44,9 @@ func FuzzParseKeyValue(f *testing.F) {
 	f.Add([]byte("\x0a\xff\xff\xff\xff\xff\xff\xff\xff\x7f"))
 	f.Add([]byte("\x08\x01\x38\x01\x15\x00\x00\x00\x00"))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		kv, err := ParseKeyValue(data)
+		var kv KeyValue
+		var err error
+		wiretest.Bounded(t, len(data), func() { kv, err = ParseKeyValue(data) })
 		want := &mvccpb.KeyValue{}
 		if err != nil || (proto.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(data, want) != nil {
 			return
