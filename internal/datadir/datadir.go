@@ -100,13 +100,15 @@ func absolute(path string) string {
 	return cmp.Or(abs, path)
 }
 
-// Explain adds what to do about it to an error that a directory's owner, mode or mount has caused.
+// Explain adds what to do about it to an error that a directory's owner, mode, mount or full disk has caused.
 func Explain(err error) error {
 	switch {
 	case errors.Is(err, fs.ErrPermission):
 		return fmt.Errorf("%w; the member's directories and all in them must be writable by the user that runs it: check their owner and mode", err)
 	case errors.Is(err, syscall.EROFS):
 		return fmt.Errorf("%w; mount the member's directories read-write", err)
+	case disk.IsFull(err):
+		return fmt.Errorf("%w; free some space on that disk and start again, but delete nothing in the member's directories", err)
 	}
 	return err
 }

@@ -61,13 +61,14 @@ func TestMistakeIsExplainedAndLosesNothing(t *testing.T) {
 			segments := m.files("plinth/log/*.log")
 			return m.hide(segments[len(segments)-1])
 		}, "restore a snapshot"},
-		"a state file deleted":  {func(m *member) func() { return m.hide(m.files("plinth/state-1/*.sst")[0]) }, "restore a snapshot"},
-		"the state deleted":     {func(m *member) func() { return m.hide(m.files("plinth/state-1")[0]) }, "restore a snapshot"},
-		"everything deleted":    {func(m *member) func() { return m.hide(m.files("plinth")[0]) }, "restore a snapshot"},
-		"member deleted":        {func(m *member) func() { return m.hide(m.files("member")[0]) }, "to keep the state"},
-		"a read-only directory": {func(m *member) func() { return m.refuseWrites(syscall.EROFS) }, "read-write"},
-		"a wrong owner":         {func(m *member) func() { return m.refuseWrites(syscall.EACCES) }, "check their owner"},
-		"another --wal-dir":     {func(m *member) func() { return m.addFlags("--wal-dir=" + m.t.TempDir()) }, "--wal-dir must be"},
+		"a state file deleted":       {func(m *member) func() { return m.hide(m.files("plinth/state-1/*.sst")[0]) }, "restore a snapshot"},
+		"the state deleted":          {func(m *member) func() { return m.hide(m.files("plinth/state-1")[0]) }, "restore a snapshot"},
+		"everything deleted":         {func(m *member) func() { return m.hide(m.files("plinth")[0]) }, "restore a snapshot"},
+		"member deleted":             {func(m *member) func() { return m.hide(m.files("member")[0]) }, "to keep the state"},
+		"a read-only directory":      {func(m *member) func() { return m.refuseWrites(syscall.EROFS) }, "read-write"},
+		"a disk with no room at all": {func(m *member) func() { return m.refuseWrites(syscall.ENOSPC) }, "free some space"},
+		"a wrong owner":              {func(m *member) func() { return m.refuseWrites(syscall.EACCES) }, "check their owner"},
+		"another --wal-dir":          {func(m *member) func() { return m.addFlags("--wal-dir=" + m.t.TempDir()) }, "--wal-dir must be"},
 		"a newer format": {func(m *member) func() {
 			path := m.files("plinth/identity")[0]
 			undo := m.hide(path)

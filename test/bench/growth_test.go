@@ -39,8 +39,9 @@ func figure(b *testing.B, what string, value float64) {
 func againstItself(b *testing.B, what string, of func(sample) float64, plain, changed func() sample) {
 	var ratios []float64
 	for range *rounds {
-		before := of(plain())
-		ratios = append(ratios, of(changed())/before)
+		before, after := of(plain()), of(changed())
+		fmt.Printf("%-32s %12.2f, then %12.2f\n", b.Name(), before, after)
+		ratios = append(ratios, after/before)
 	}
 	figure(b, what, slices.Sorted(slices.Values(ratios))[len(ratios)/2])
 }
@@ -50,14 +51,16 @@ func rateOf(s sample) float64 { return s.perSecond }
 
 func BenchmarkGrowthKeys(b *testing.B) {
 	for _, w := range []workload{{"get", "gets", 1, 256, getsOfAll}, {"update", "updates", 1, 256, updatesOfAll}, {"list", "keys", 1, 2, lists}} {
-		with := func(n int) func() sample {
-			return func() sample {
-				defer func(was int) { *keys = was }(*keys)
-				*keys = n
-				return w.measure(b, harness.Server(b))
+		b.Run(w.name, func(b *testing.B) {
+			with := func(n int) func() sample {
+				return func() sample {
+					defer func(was int) { *keys = was }(*keys)
+					*keys = n
+					return w.measure(b, harness.Server(b))
+				}
 			}
-		}
-		againstItself(b, w.name+": CPU at 1,000,000 keys / at 100,000", cpuOf, with(100_000), with(1_000_000))
+			againstItself(b, "CPU at 1,000,000 keys / at 100,000", cpuOf, with(100_000), with(1_000_000))
+		})
 	}
 }
 
