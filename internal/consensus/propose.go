@@ -38,6 +38,8 @@ type proposals struct {
 	// underWay holds, for each batch submitted in this tick, a commit index that shows it to be done.
 	underWay []uint64
 	tick     uint64
+	// clientsAt is the tick at which clients' proposals were last submitted.
+	clientsAt uint64
 }
 
 // Crowded reports whether new proposals would be held until earlier ones commit. They would wait
@@ -48,6 +50,16 @@ func (d *Driver) Crowded() bool {
 	q.underWay = slices.DeleteFunc(q.underWay, func(index uint64) bool { return index <= d.hard.Commit || q.tick != d.ticks })
 	// A second batch crosses the network while the first is being synced.
 	return len(q.underWay) >= min(2, max(1, len(d.conf.Voters)))
+}
+
+// braking reports whether clients' proposals should wait for the state store. A bulk load can fill
+// the log faster than the store takes it over, and is better slowed than refused. So through the
+// upper half of the budget, the pause between batches grows from one tick to brakeTicksMax.
+func (d *Driver) braking() bool {
+	const brakeTicksMax = 8
+	half := max(d.BacklogBytes/2, 1)
+	over := min(d.tail.bytes(d.progress.Stored, d.durable)-half, half)
+	return d.leading() && over > 0 && d.ticks-d.proposals.clientsAt <= uint64(over*(brakeTicksMax-1)/half)
 }
 
 // Propose queues a proposal for the next Advance.
@@ -75,6 +87,7 @@ func (d *Driver) submitProposals() {
 		return
 	}
 	paused := d.leader == raft.None || d.leading() && d.node.BasicStatus().LeadTransferee != raft.None
+	braking := d.braking()
 	var batch []Proposal
 	var entries []*raftpb.Entry
 	var bytes int64
@@ -92,7 +105,7 @@ func (d *Driver) submitProposals() {
 	}
 	q.held = slices.DeleteFunc(q.held, func(p Proposal) bool {
 		changesConf := d.leading() && slices.ContainsFunc(p.Entries, isConfChange)
-		wait := paused || changesConf && d.released < q.confGate
+		wait := paused || braking && p.Term == 0 || changesConf && d.released < q.confGate
 		err := d.refusal(&p, wait)
 		if err == nil && wait {
 			return false
@@ -104,6 +117,9 @@ func (d *Driver) submitProposals() {
 			return true
 		}
 		batch, entries, bytes = append(batch, p), append(entries, p.Entries...), bytes+size
+		if p.Term == 0 {
+			q.clientsAt = d.ticks
+		}
 		if changesConf {
 			q.confGate = d.tail.last() + uint64(len(entries))
 		}

@@ -1,8 +1,10 @@
 package server
 
 import (
+	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 )
@@ -33,9 +35,9 @@ func (d twoDisks) OpenDir(path string) (vfs.File, error) { return d.of(path).Ope
 func (d twoDisks) Remove(path string) error              { return d.of(path).Remove(path) }
 func (d twoDisks) Rename(from, to string) error          { return d.of(to).Rename(from, to) }
 
-func startWithSecondDisk(t *testing.T) (m *member, second *testDisk) {
+func startWithSecondDisk(t *testing.T, flags ...string) (m *member, second *testDisk) {
 	disks := twoDisks{dir: t.TempDir(), second: newTestDisk(48 << 20)}
-	m = newCluster(t, 1, "--wal-failover-dir="+disks.dir)[0]
+	m = newCluster(t, 1, append(flags, "--wal-failover-dir="+disks.dir)...)[0]
 	disks.testDisk = m.disk
 	m.fs = disks
 	m.start()
@@ -51,6 +53,26 @@ func TestWritesRideOutAStallOnTheSecondDisk(t *testing.T) {
 	m.stop()
 	m.start()
 	m.expect(countAll, "count:10")
+}
+
+// The log goes on while the state store is frozen, as in a load that is faster than the store.
+func TestWritesAreSlowedBeforeTheyAreRefused(t *testing.T) {
+	t.Parallel()
+	const budget, size = 2 << 20, 64 << 10
+	m, _ := startWithSecondDisk(t, fmt.Sprint("--backlog-bytes=", budget))
+	m.disk.freeze()
+	for m.replica.Status().BacklogBytes < budget*3/4 {
+		check(t, m.put("k", size))
+	}
+	began, taken := time.Now(), 0
+	for ; m.put("k", size) == nil; taken++ {
+	}
+	if least := time.Duration(taken) * m.config.Cluster.Heartbeat; taken < 4 || time.Since(began) < least {
+		t.Errorf("the last quarter of the budget took %d writes in %v", taken, time.Since(began))
+	}
+	m.expect(`Put key:"k"`, "error too far behind")
+	m.disk.thaw()
+	m.load("after", 1, size)
 }
 
 func TestFullSecondDiskRefusesNoWrite(t *testing.T) {
