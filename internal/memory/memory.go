@@ -106,6 +106,6 @@ func (l Limit) Govern(ctx context.Context) {
 func headroomPercent(live, scanned int64) int {
 	live = max(live, 16<<20)
 	least := min(max(live, 64<<20), 128<<20) // or a small heap is collected many times a second under load
-	share := min(max(4*scanned, live/10), live*3/10)
-	return int(100 * max(least, share) / live)
+	most := max(min(live/2, 512<<20), live*3/10)
+	return int(100 * max(least, live/10, min(4*scanned, most)) / live)
 }

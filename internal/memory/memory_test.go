@@ -17,7 +17,7 @@ func TestBudgetsFitTogether(t *testing.T) {
 func TestHeadroomIsAsDocumented(t *testing.T) {
 	const mib = 1 << 20
 	for _, c := range []struct{ live, scanned, headroom int64 }{
-		{32, 8, 64}, {100, 50, 100}, {400, 10, 128}, {10_000, 100, 1000}, {10_000, 500, 2000}, {10_000, 5000, 3000},
+		{32, 8, 64}, {100, 50, 100}, {400, 10, 128}, {600, 100, 300}, {10_000, 100, 1000}, {10_000, 500, 2000}, {10_000, 5000, 3000},
 	} {
 		if got := c.live * int64(headroomPercent(c.live*mib, c.scanned*mib)) / 100; got != c.headroom {
 			t.Errorf("%d MiB live, %d with pointers: %d MiB of headroom, want %d", c.live, c.scanned, got, c.headroom)
