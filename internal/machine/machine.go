@@ -259,7 +259,7 @@ func txnGrowth(r *pb.TxnRequest) (most int64) {
 func (m *Machine) Restore(rows wire.Rows, archive mvcc.Archive) (index, term uint64, err error) {
 	leases, cluster, users := lease.NewTable(m.config.LeaseTTLMin), &Cluster{}, &auth.Loader{}
 	keys := mvcc.NewLoader(leases)
-	for row, err := range rows {
+	for row, err := range readAhead(rows) {
 		if err != nil {
 			return 0, 0, err
 		}

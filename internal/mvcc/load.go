@@ -1,7 +1,6 @@
 package mvcc
 
 import (
-	"bytes"
 	"fmt"
 
 	"github.com/plinthdb/plinth/internal/index"
@@ -21,7 +20,7 @@ func NewLoader(leases Leases) *Loader {
 	return &Loader{index: index.NewWriter(), leases: leases, view: View{Rev: 1, Compacted: NeverCompacted}, purged: NeverCompacted}
 }
 
-// Add takes the next row of the key or meta bucket.
+// Add takes the next row of the key or meta bucket, and keeps its value.
 func (l *Loader) Add(row wire.Row) error {
 	if row.Bucket == wire.BucketMeta {
 		return l.addMark(string(row.Key), row.Value)
@@ -41,7 +40,7 @@ func (l *Loader) Add(row wire.Row) error {
 	}
 	cell := l.index.Get(string(kv.Key))
 	old := cell.At(index.Latest)
-	cell = l.index.Add(cell, kv.Key, index.NewVersion(at, &kv, bytes.Clone(row.Value)))
+	cell = l.index.Add(cell, kv.Key, index.NewVersion(at, &kv, row.Value))
 	var oldLease int64
 	if old.Live() {
 		oldLease = old.Lease
