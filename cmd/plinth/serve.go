@@ -70,10 +70,6 @@ func runMember(cfg *config.Config, log *logging.Log) error {
 			return fmt.Errorf("--memory-mlock needs CAP_IPC_LOCK or a higher RLIMIT_MEMLOCK: %w", err)
 		}
 	}
-	// A goroutine in fsync keeps its place in the scheduler for a while, which few cores cannot spare.
-	if cores := runtime.GOMAXPROCS(0); cores <= 4 && os.Getenv("GOMAXPROCS") == "" {
-		runtime.GOMAXPROCS(cores + 1)
-	}
 	limit := memory.Detect()
 	go limit.Govern(ctx)
 	member, err := server.Start(ctx, cfg, server.Options{Logger: log.Logger, Memory: limit})
