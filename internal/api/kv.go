@@ -4,6 +4,7 @@ import (
 	"context"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -46,6 +47,7 @@ func kvMethod[Request, Response any](name string, call func(kvServer, context.Co
 type incomingWrite struct {
 	request proto.Message
 	encoded wire.Write
+	tooMany bool // a transaction was left undecoded
 }
 
 func writeMethod[Request any](name string, call func(kvServer, context.Context, *Request, wire.Write) (*message, error)) grpc.MethodDesc {
@@ -56,6 +58,9 @@ func writeMethod[Request any](name string, call func(kvServer, context.Context, 
 			return nil, err
 		}
 		return gate(ctx, request, nil, func(ctx context.Context, _ any) (any, error) {
+			if in.tooMany {
+				return nil, rpctypes.ErrGRPCTooManyOps
+			}
 			return call(service.(kvServer), ctx, request, in.encoded)
 		})
 	}}

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"errors"
 	"runtime"
 	"slices"
 	"sync"
@@ -14,7 +15,10 @@ import (
 )
 
 // codec is protobuf, but for messages that are encoded already.
-type codec struct{ metrics *metrics }
+type codec struct {
+	metrics        *metrics
+	txnElementsMax int
+}
 
 var protobuf = encoding.GetCodecV2(proto.Name)
 
@@ -33,7 +37,10 @@ func (c codec) Marshal(v any) (data mem.BufferSlice, err error) {
 func (c codec) Unmarshal(data mem.BufferSlice, v any) (err error) {
 	c.metrics.receivedBytes.Add(float64(data.Len()))
 	if in, ok := v.(*incomingWrite); ok {
-		in.encoded, err = wire.DecodeWrite(data, in.request)
+		in.encoded, err = wire.DecodeWrite(data, in.request, c.txnElementsMax)
+		if in.tooMany = errors.Is(err, wire.ErrTooManyElements); in.tooMany {
+			return nil // gRPC would call any error of ours Internal
+		}
 		return err
 	}
 	return protobuf.Unmarshal(data, v)

@@ -16,6 +16,10 @@ import (
 // admitting an entry that is too deep to decode.
 const txnDepthMax = 128
 
+// txnElementsMax bounds a transaction's compares and operations over all depths. At the default it
+// is more than two full levels can hold.
+func txnElementsMax(opsMax int) int { return 256 * min(max(opsMax, 128), 1<<20) }
+
 var (
 	errTooDeep    = status.Error(codes.InvalidArgument, "etcdserver: txn request is nested too deeply")
 	errBadCompare = status.Error(codes.InvalidArgument, "etcdserver: unknown compare target or result")

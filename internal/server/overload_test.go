@@ -3,6 +3,7 @@ package server
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -87,6 +88,21 @@ func TestDeleteThatWouldOutgrowMemoryIsRefused(t *testing.T) {
 	m.expect("Txn failure:{request_txn:{success:{request_delete_range:{"+all+"}}}}", refusal)
 	m.expect(`DeleteRange key:"k" range_end:"k100"`, "deleted:10000")
 	m.expect("DeleteRange "+all, "deleted:100")
+}
+
+func TestTxnOfCountlessOperationsIsRefusedAsTooMany(t *testing.T) {
+	t.Parallel()
+	m := startOne(t)
+	nest := func(width int, txn *pb.TxnRequest) *pb.TxnRequest {
+		ops := slices.Repeat([]*pb.RequestOp{{Request: &pb.RequestOp_RequestTxn{RequestTxn: txn}}}, width)
+		return &pb.TxnRequest{Success: ops, Failure: ops}
+	}
+	kv := pb.NewKVClient(m.conn)
+	_, err := kv.Txn(m.ctx, nest(64, nest(64, &pb.TxnRequest{})))
+	check(t, err)
+	if _, err := kv.Txn(m.ctx, nest(20, nest(20, nest(20, &pb.TxnRequest{})))); !errors.Is(err, rpctypes.ErrGRPCTooManyOps) {
+		t.Fatal(err)
+	}
 }
 
 func TestMemberWithTheSmallestQuotaStopsWritesThroughTheOthers(t *testing.T) {

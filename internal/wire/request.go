@@ -2,6 +2,7 @@ package wire
 
 import (
 	"errors"
+	"iter"
 	"unicode/utf8"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -20,9 +21,13 @@ const (
 // lacks its header. The client's own bytes go to the log, so the request is never encoded again.
 type Write []byte
 
+// ErrTooManyElements is DecodeWrite's refusal of a transaction.
+var ErrTooManyElements = errors.New("the transaction has too many compares and operations")
+
 // DecodeWrite decodes what a client sent into a PutRequest, DeleteRangeRequest or TxnRequest,
-// which then refers to the Write.
-func DecodeWrite(sent mem.BufferSlice, into proto.Message) (Write, error) {
+// which then refers to the Write. A compare or operation can take a hundred times its size once
+// decoded, so a transaction may have only elementsMax of them over all its depths.
+func DecodeWrite(sent mem.BufferSlice, into proto.Message, elementsMax int) (Write, error) {
 	size := sent.Len()
 	w := beginWrite(fieldTxn, size)
 	body := w[len(w):][:size]
@@ -35,6 +40,9 @@ func DecodeWrite(sent mem.BufferSlice, into proto.Message) (Write, error) {
 	case *pb.DeleteRangeRequest:
 		field, plain = fieldDelete, plainDelete(body, r)
 	case *pb.TxnRequest:
+		if size/2 > elementsMax && elementsLeft(body, elementsMax) < 0 { // each has two bytes at least
+			return nil, ErrTooManyElements
+		}
 		field, plain = fieldTxn, plainTxn(body, r)
 	}
 	if plain {
@@ -46,6 +54,40 @@ func DecodeWrite(sent mem.BufferSlice, into proto.Message) (Write, error) {
 	}
 	// Budgets count an entry's length, so it must not keep the buffer of a request that was padded.
 	return proto.MarshalOptions{}.MarshalAppend(beginWrite(field, proto.Size(into)), into)
+}
+
+// elementsLeft takes an encoded transaction's compares and operations off an allowance, and stops once that is negative.
+func elementsLeft(txn []byte, left int) int {
+	const fieldCompare, fieldFailure, fieldNestedTxn = 1, 3, 4
+	for number, element := range messagesIn(txn) {
+		if number <= fieldFailure {
+			left--
+		}
+		if left < 0 {
+			break
+		} else if number == fieldCompare || number > fieldFailure {
+			continue
+		}
+		for kind, nested := range messagesIn(element) {
+			if kind == fieldNestedTxn {
+				left = elementsLeft(nested, left)
+			}
+		}
+	}
+	return left
+}
+
+// messagesIn yields the fields of a message that have a length, up to its first fault.
+func messagesIn(b []byte) iter.Seq2[protowire.Number, []byte] {
+	return func(yield func(protowire.Number, []byte) bool) {
+		for number, kind, n := protowire.ConsumeField(b); n > 0; number, kind, n = protowire.ConsumeField(b) {
+			_, _, tag := protowire.ConsumeTag(b)
+			if value, _ := protowire.ConsumeBytes(b[tag:n]); kind == protowire.BytesType && !yield(number, value) {
+				return
+			}
+			b = b[n:]
+		}
+	}
 }
 
 func beginWrite(field protowire.Number, size int) []byte {

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"bytes"
+	"errors"
 	"testing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -72,6 +73,9 @@ func FuzzRequest(f *testing.F) {
 		if (err == nil) != (wantErr == nil) || err == nil && !proto.Equal(got, want) {
 			t.Fatalf("the entry is %v (%v), want %v (%v)", got, err, want, wantErr)
 		}
+		if elementsLeft(data, len(data)/2) < 0 {
+			t.Fatal("more elements were counted than the input can hold")
+		}
 		checkWrite(t, data, func(r *pb.PutRequest) *pb.InternalRaftRequest { return &pb.InternalRaftRequest{Put: r} })
 		checkWrite(t, data, func(r *pb.TxnRequest) *pb.InternalRaftRequest { return &pb.InternalRaftRequest{Txn: r} })
 		checkWrite(t, data, func(r *pb.DeleteRangeRequest) *pb.InternalRaftRequest {
@@ -90,7 +94,7 @@ func checkWrite[Request any, Pointer interface {
 	var write Write
 	var err error
 	wiretest.Bounded(t, len(data), func() {
-		write, err = DecodeWrite(mem.BufferSlice{mem.SliceBuffer(sent[:len(sent)/2]), mem.SliceBuffer(sent[len(sent)/2:])}, got)
+		write, err = DecodeWrite(mem.BufferSlice{mem.SliceBuffer(sent[:len(sent)/2]), mem.SliceBuffer(sent[len(sent)/2:])}, got, len(data))
 	})
 	if (err == nil) != (wantErr == nil) {
 		t.Fatalf("decoding a %T gave %v, want %v", got, err, wantErr)
@@ -107,6 +111,22 @@ func checkWrite[Request any, Pointer interface {
 	// Only on the library's own encoding do all members' decoders agree.
 	if canonical, err := proto.Marshal(wrap(want)); err != nil || !bytes.Equal(write, canonical) || cap(write) > len(write)+64 {
 		t.Fatalf("the write is %x in a buffer of %d bytes, want %x (%v)", write, cap(write), canonical, err)
+	}
+}
+
+func TestElementsAreCountedAtEveryDepthBeforeAnyIsDecoded(t *testing.T) {
+	put := &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: &pb.PutRequest{Key: []byte("k"), Value: []byte("\x22\x02\x0a\x00")}}}
+	inner := &pb.TxnRequest{Compare: []*pb.Compare{{}, {}}, Failure: []*pb.RequestOp{put}}
+	nested := &pb.RequestOp{Request: &pb.RequestOp_RequestTxn{RequestTxn: inner}}
+	data, _ := proto.Marshal(&pb.TxnRequest{Compare: []*pb.Compare{{}}, Success: []*pb.RequestOp{put, nested}, Failure: []*pb.RequestOp{nested}})
+	const elements = 10
+	sent := mem.BufferSlice{mem.SliceBuffer(append([]byte("\x48\x01\x4a\x00"), data...))} // after two unknown fields
+	if _, err := DecodeWrite(sent, &pb.TxnRequest{}, elements); err != nil {
+		t.Errorf("at the limit: %v", err)
+	}
+	got := &pb.TxnRequest{}
+	if _, err := DecodeWrite(sent, got, elements-1); !errors.Is(err, ErrTooManyElements) || proto.Size(got) > 0 {
+		t.Errorf("past the limit: decoded %v (%v)", got, err)
 	}
 }
 
