@@ -105,7 +105,7 @@ func (d *Driver) submitProposals() {
 	}
 	q.held = slices.DeleteFunc(q.held, func(p Proposal) bool {
 		changesConf := d.leading() && slices.ContainsFunc(p.Entries, isConfChange)
-		wait := paused || braking && p.Term == 0 || changesConf && d.released < q.confGate
+		wait := paused || braking && p.Term == 0 && !changesConf || changesConf && d.released < q.confGate
 		err := d.refusal(&p, wait)
 		if err == nil && wait {
 			return false

@@ -75,6 +75,25 @@ func TestWritesAreSlowedBeforeTheyAreRefused(t *testing.T) {
 	m.load("after", 1, size)
 }
 
+func TestChangeOfMembershipOvertakesSlowedWrites(t *testing.T) {
+	t.Parallel()
+	const budget = 2 << 20
+	m, _ := startWithSecondDisk(t, fmt.Sprint("--backlog-bytes=", budget))
+	m.disk.freeze()
+	for m.replica.Status().BacklogBytes < budget*7/8 {
+		check(t, m.put("k", 64<<10))
+	}
+	eventually(t, "a change to overtake a write", func() bool {
+		m.must(`Put key:"k"`)
+		put := m.stream(`Put key:"k"`)
+		defer put.next()
+		time.Sleep(m.config.Cluster.Heartbeat)
+		proposed := m.replica.Pending() > 0
+		m.must(fmt.Sprintf("MemberUpdate ID:%d peerURLs:%q", uint64(m.replica.ID()), m.peerURL))
+		return proposed && m.replica.Pending() > 0
+	})
+}
+
 func TestFullSecondDiskRefusesNoWrite(t *testing.T) {
 	t.Parallel()
 	m, second := startWithSecondDisk(t)
