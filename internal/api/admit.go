@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -60,8 +61,8 @@ func (s *Server) watchQuota(ctx context.Context) {
 
 // admitDeletes returns about how much memory the answers to deletes hold. It refuses deletes that
 // memory has no room to apply: once in the log, they would kill the member again at each start.
-// The caller calls done once they are applied.
-func (s *Server) admitDeletes(deletes ...*pb.DeleteRangeRequest) (cost int64, done func(), err error) {
+// The caller calls done with the outcome of proposing them.
+func (s *Server) admitDeletes(deletes ...*pb.DeleteRangeRequest) (cost int64, done func(error), err error) {
 	const (
 		bytesPerDeletedKey = 384    // its tombstone, its event and its row on the way to the disk, beside two copies of it
 		keysAlwaysDeleted  = 10_000 // so that a full member can be emptied
@@ -75,7 +76,7 @@ func (s *Server) admitDeletes(deletes ...*pb.DeleteRangeRequest) (cost int64, do
 		}
 	}
 	if total <= keysAlwaysDeleted {
-		return cost, func() {}, nil
+		return cost, func(error) {}, nil
 	}
 	view := s.replica.KV.View()
 	total = min(total, view.Keys())
@@ -86,7 +87,26 @@ func (s *Server) admitDeletes(deletes ...*pb.DeleteRangeRequest) (cost int64, do
 		s.deleting.Add(-need)
 		return 0, nil, status.Errorf(codes.ResourceExhausted, "etcdserver: too little memory to delete so many keys at once; delete up to %d at a time, and compact in between", most)
 	}
-	return cost, func() { s.deleting.Add(-need) }, nil
+	return cost, func(outcome error) {
+		if !mayYetApply(outcome) {
+			s.deleting.Add(-need)
+			return
+		}
+		go func() { s.awaitEarlierProposals(); s.deleting.Add(-need) }()
+	}, nil
+}
+
+func mayYetApply(err error) bool {
+	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) || status.Code(err) == codes.Unavailable
+}
+
+// awaitEarlierProposals sends one that changes nothing after them, until one gets through.
+func (s *Server) awaitEarlierProposals() {
+	for ; s.draining.Err() == nil; time.Sleep(100 * time.Millisecond) {
+		if out, _ := s.replica.Propose(s.draining, &pb.InternalRaftRequest{Alarm: &pb.AlarmRequest{Action: pb.AlarmRequest_GET}}); out.RequestID != 0 {
+			return
+		}
+	}
 }
 
 // longestOfFirstKeys guesses the length of the keys that deletes remove.

@@ -93,7 +93,7 @@ func New(config Config) (*Server, error) {
 	s.draining, s.drain = context.WithCancel(context.Background())
 	s.arrivals.memory, s.arrivals.bytesMax = config.Memory, int64(config.RequestBytesMax+framingBytes)
 	s.Server = grpc.NewServer(
-		grpc.Creds(listen.Credentials()), grpc.ForceServerCodecV2(codec{&s.metrics, txnElementsMax(config.TxnOpsMax)}),
+		grpc.Creds(listen.Credentials(&s.arrivals.read)), grpc.ForceServerCodecV2(codec{&s.metrics, txnElementsMax(config.TxnOpsMax)}),
 		grpc.MaxRecvMsgSize(config.RequestBytesMax+framingBytes), grpc.MaxSendMsgSize(math.MaxInt32),
 		grpc.MaxConcurrentStreams(config.StreamsMax),
 		grpc.KeepaliveParams(config.Keepalive), grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: config.PingsMinTime}),

@@ -12,8 +12,10 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/plinthdb/plinth/internal/disk"
+	"github.com/plinthdb/plinth/internal/listen"
 	"github.com/plinthdb/plinth/internal/replica"
 	"github.com/plinthdb/plinth/internal/rpcmetrics"
 	"github.com/plinthdb/plinth/internal/store"
@@ -50,7 +52,7 @@ func (g gate) RegisterService(desc *grpc.ServiceDesc, service any) {
 			return handle(service, ctx, decode, intercept)
 		}
 		if carriesValues := method.name == pb.KV_Put_FullMethodName || method.name == pb.KV_Txn_FullMethodName; carriesValues {
-			gated.Streams = append(gated.Streams, g.arrivals.asStream(m))
+			gated.Streams = append(gated.Streams, g.arrivals.asStream(m, method.counts))
 		} else {
 			gated.Methods = append(gated.Methods, m)
 		}
@@ -66,13 +68,15 @@ func (g gate) unary(m *method) grpc.UnaryServerInterceptor {
 		began := time.Now()
 		m.counts.Started()
 		m.counts.Received()
-		ranged, _ := request.(*pb.RangeRequest)
-		if ctx, err = g.admit(ctx, m.rule, ranged.GetSerializable()); err == nil {
+		if ctx, err = g.admit(ctx, m.rule, request.(proto.Message)); err == nil {
 			countUsage(&g.usage, request)
 			response, err = handle(ctx, request)
 		}
 		if err = g.clientError(err); err == nil {
 			m.counts.Sent()
+			if encoded, ok := response.(*message); ok && encoded.size > smallBytes {
+				listen.AnnounceSize(ctx, encoded.size)
+			}
 		}
 		took := time.Since(began)
 		m.counts.Handled(status.Code(err), took)
@@ -87,7 +91,7 @@ func (g gate) stream(m *method, handle grpc.StreamHandler) grpc.StreamHandler {
 	return func(service any, stream grpc.ServerStream) error {
 		began := time.Now()
 		m.counts.Started()
-		ctx, err := g.admit(stream.Context(), m.rule, false)
+		ctx, err := g.admit(stream.Context(), m.rule, nil)
 		if err == nil {
 			ctx, end := context.WithCancelCause(ctx)
 			defer end(nil)
@@ -103,14 +107,15 @@ func (g gate) stream(m *method, handle grpc.StreamHandler) grpc.StreamHandler {
 }
 
 // admit decides whether a call may go on to its handler. The context that it returns knows the caller.
-func (g gate) admit(ctx context.Context, rule rule, serializableRange bool) (context.Context, error) {
+// A stream has no request yet.
+func (g gate) admit(ctx context.Context, rule rule, request proto.Message) (context.Context, error) {
 	if !rule.early {
-		if err := g.awaitReady(ctx); err != nil {
+		if err := g.awaitReady(ctx, request); err != nil {
 			return ctx, err
 		}
 	}
-	switch {
-	case !rule.learner && !serializableRange && g.IsLearner():
+	switch ranged, _ := request.(*pb.RangeRequest); {
+	case !rule.learner && !ranged.GetSerializable() && g.IsLearner():
 		return ctx, rpctypes.ErrGRPCNotSupportedForLearner
 	case g.replica.Status().Leader == 0 && needsLeader(ctx):
 		return ctx, rpctypes.ErrGRPCNoLeader
@@ -128,7 +133,7 @@ func (g gate) admit(ctx context.Context, rule rule, serializableRange bool) (con
 	return context.WithValue(ctx, callerKey{}, knownCaller{policy, who}), err
 }
 
-func (g gate) awaitReady(ctx context.Context) error {
+func (g gate) awaitReady(ctx context.Context, request proto.Message) error {
 	select {
 	case <-g.ready:
 		return nil
@@ -137,6 +142,11 @@ func (g gate) awaitReady(ctx context.Context) error {
 	if g.replica.Status().NoLeader {
 		return rpctypes.ErrGRPCNoLeader
 	}
+	release, err := g.arrivals.holdEarly(request)
+	if err != nil {
+		return err
+	}
+	defer release()
 	select {
 	case <-g.ready:
 		return nil

@@ -137,7 +137,7 @@ func (s kvServer) put(ctx context.Context, r *pb.PutRequest, encoded wire.Write)
 	return s.writeKeys(ctx, &pb.InternalRaftRequest{Put: r}, encoded)
 }
 
-func (s kvServer) deleteRange(ctx context.Context, r *pb.DeleteRangeRequest, encoded wire.Write) (*message, error) {
+func (s kvServer) deleteRange(ctx context.Context, r *pb.DeleteRangeRequest, encoded wire.Write) (_ *message, err error) {
 	if err := checkDelete(r); err != nil {
 		return nil, err
 	}
@@ -145,13 +145,13 @@ func (s kvServer) deleteRange(ctx context.Context, r *pb.DeleteRangeRequest, enc
 	if err != nil {
 		return nil, err
 	}
-	defer done()
+	defer func() { done(err) }()
 	return s.responses.within(ctx, cost, func() (*message, error) {
 		return s.writeKeys(ctx, &pb.InternalRaftRequest{DeleteRange: r}, encoded)
 	})
 }
 
-func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest, encoded wire.Write) (*message, error) {
+func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest, encoded wire.Write) (_ *message, err error) {
 	shape, err := checkTxn(r, s.config.TxnOpsMax)
 	if err != nil {
 		return nil, err
@@ -165,7 +165,7 @@ func (s kvServer) txn(ctx context.Context, r *pb.TxnRequest, encoded wire.Write)
 	if err != nil {
 		return nil, err
 	}
-	defer done()
+	defer func() { done(err) }()
 	return s.responses.within(ctx, cost+deletes, func() (*message, error) {
 		if shape.writes == 0 {
 			return s.readTxn(ctx, r, shape)

@@ -7,6 +7,7 @@ import (
 	"math"
 	"net"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc/credentials"
@@ -21,23 +22,36 @@ const (
 // Credentials returns the transport credentials for a grpc.Server that serves
 // this package's listeners. They do no handshake. A call's peer.AuthInfo is a
 // credentials.TLSInfo if its connection has TLS, and nil otherwise.
-func Credentials() credentials.TransportCredentials {
-	return finishedHandshake{insecure.NewCredentials()}
+// The bytes that the server reads, whole messages or not, are added to read.
+func Credentials(read *atomic.Int64) credentials.TransportCredentials {
+	return finishedHandshake{insecure.NewCredentials(), read}
 }
 
 type finishedHandshake struct {
 	credentials.TransportCredentials
+	read *atomic.Int64
 }
 
 func (f finishedHandshake) Clone() credentials.TransportCredentials { return f }
 
-func (finishedHandshake) ServerHandshake(c net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	state := tlsState(c)
+func (f finishedHandshake) ServerHandshake(accepted net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	c, state := countedConn{accepted, f.read}, tlsState(accepted)
 	if state == nil {
 		return c, nil, nil
 	}
 	level := credentials.CommonAuthInfo{SecurityLevel: credentials.PrivacyAndIntegrity}
 	return c, credentials.TLSInfo{State: *state, CommonAuthInfo: level}, nil
+}
+
+type countedConn struct {
+	net.Conn
+	read *atomic.Int64
+}
+
+func (c countedConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	c.read.Add(int64(n))
+	return n, err
 }
 
 type tlsStateKey struct{}

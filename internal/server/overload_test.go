@@ -1,8 +1,10 @@
 package server
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"strings"
 	"sync"
@@ -12,6 +14,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
 
 	"github.com/plinthdb/plinth/internal/memory"
 )
@@ -70,9 +73,8 @@ func TestWriteThatWouldBeDeniedRaisesNoAlarm(t *testing.T) {
 	some.expect("Alarm", "NOSPACE")
 }
 
-func TestDeleteThatWouldOutgrowMemoryIsRefused(t *testing.T) {
-	t.Parallel()
-	m := startOne(t)
+// loadManyKeys puts 10,100 keys under "k", which is just more than a delete may always remove.
+func (m *member) loadManyKeys() {
 	for i := range 101 {
 		var puts strings.Builder
 		for j := range 100 {
@@ -80,6 +82,12 @@ func TestDeleteThatWouldOutgrowMemoryIsRefused(t *testing.T) {
 		}
 		m.must("Txn " + puts.String())
 	}
+}
+
+func TestDeleteThatWouldOutgrowMemoryIsRefused(t *testing.T) {
+	t.Parallel()
+	m := startOne(t)
+	m.loadManyKeys()
 	m.stop()
 	m.memory = memory.Limit(4 << 20)
 	m.start()
@@ -88,6 +96,75 @@ func TestDeleteThatWouldOutgrowMemoryIsRefused(t *testing.T) {
 	m.expect("Txn failure:{request_txn:{success:{request_delete_range:{"+all+"}}}}", refusal)
 	m.expect(`DeleteRange key:"k" range_end:"k100"`, "deleted:10000")
 	m.expect("DeleteRange "+all, "deleted:100")
+}
+
+func TestAbandonedDeleteKeepsItsMemoryUntilItIsApplied(t *testing.T) {
+	t.Parallel()
+	m := startOne(t)
+	load := func() {
+		m.loadManyKeys()
+		check(t, m.put("k"+strings.Repeat(" ", 220<<10), 0)) // a first key so long that one delete seems to need over half of the 8 GiB
+	}
+	load()
+	const all = `DeleteRange key:"k" range_end:"l"`
+	m.disk.freeze()
+	ctx, giveUp := context.WithCancel(m.ctx)
+	m.with(ctx).stream(all)
+	eventually(t, "the proposal", func() bool { return m.replica.Pending() > 0 })
+	giveUp()
+	eventually(t, "the call's end", func() bool {
+		_, page := m.get("/metrics")
+		return strings.Contains(page, `{grpc_code="Canceled",grpc_method="DeleteRange",grpc_service="etcdserverpb.KV",grpc_type="unary"} 1`)
+	})
+	m.expect(all, "error too little memory")
+	m.disk.thaw()
+	load()
+	m.await(all, "deleted:10101")
+}
+
+// trickle passes on what is written no faster than 16 KiB a millisecond.
+type trickle struct{ net.Conn }
+
+func (c trickle) Write(p []byte) (int, error) {
+	time.Sleep(time.Duration(len(p)) * time.Millisecond / (16 << 10))
+	return c.Conn.Write(p)
+}
+
+func TestModestBurstOverASlowLinkIsTakenWhole(t *testing.T) {
+	t.Parallel()
+	m := newCluster(t, 1)[0]
+	m.memory = 1 << 30
+	m.start()
+	kv := pb.NewKVClient(m.dial(grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
+		c, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+		return trickle{c}, err
+	})))
+	var burst sync.WaitGroup
+	for range 200 {
+		burst.Go(func() {
+			if _, err := kv.Put(m.ctx, &pb.PutRequest{Key: []byte("k"), Value: make([]byte, 20<<10)}); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	burst.Wait()
+}
+
+func TestWritesThatWaitForAMemberToBeReadyAreBounded(t *testing.T) {
+	t.Parallel()
+	m := newCluster(t, 3, "--election-timeout=20000")[0]
+	m.memory = 32 << 20
+	check(t, m.open())
+	const puts = 4
+	outcomes := make(chan error, puts)
+	for range puts {
+		go func() { outcomes <- m.put("k", int(m.memory.Responses())) }()
+	}
+	for range puts - 1 {
+		if err := <-outcomes; !errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests) {
+			t.Fatal(err)
+		}
+	}
 }
 
 func TestTxnOfCountlessOperationsIsRefusedAsTooMany(t *testing.T) {

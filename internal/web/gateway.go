@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/etcdserverpb/gw"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"golang.org/x/text/encoding/unicode"
@@ -32,13 +33,16 @@ type gateway struct {
 	messageMax    int64 // bytes of JSON in one request message
 	origins       allowList
 	certNamesUser func() bool
+
+	requests, answers budget
 }
 
 func newGateway(cfg ClientConfig) (*gateway, error) {
 	routes := runtime.NewServeMux(
 		runtime.WithMarshalerOption(runtime.MIMEWildcard, newCodec()),
 		runtime.WithIncomingHeaderMatcher(metadataKey),
-		runtime.WithForwardResponseOption((&answers{limit: cfg.AnswerBytes}).hold),
+		// The services' headers are for the gateway itself.
+		runtime.WithOutgoingHeaderMatcher(func(key string) (string, bool) { return runtime.MetadataHeaderPrefix + key, key == "content-type" }),
 		// curl labels JSON as a form, which must not be parsed as one.
 		runtime.WithDisablePathLengthFallback(),
 		runtime.WithErrorHandler(func(ctx context.Context, mux *runtime.ServeMux, m runtime.Marshaler, w http.ResponseWriter, r *http.Request, err error) {
@@ -49,7 +53,7 @@ func newGateway(cfg ClientConfig) (*gateway, error) {
 		}),
 	)
 	for _, register := range []func(context.Context, *runtime.ServeMux, *grpc.ClientConn) error{
-		gw.RegisterKVHandler, gw.RegisterWatchHandler, gw.RegisterLeaseHandler,
+		registerKV, gw.RegisterWatchHandler, gw.RegisterLeaseHandler,
 		gw.RegisterClusterHandler, gw.RegisterMaintenanceHandler, gw.RegisterAuthHandler,
 		lockpb.RegisterLockHandler, electionpb.RegisterElectionHandler,
 	} {
@@ -63,7 +67,13 @@ func newGateway(cfg ClientConfig) (*gateway, error) {
 		messageMax:    2*int64(cfg.MaxRequestBytes) + 1<<20,
 		origins:       cfg.CORS,
 		certNamesUser: cfg.CertNamesUser,
+		requests:      budget{limit: cfg.BudgetBytes},
+		answers:       budget{limit: cfg.BudgetBytes},
 	}, nil
+}
+
+func registerKV(ctx context.Context, routes *runtime.ServeMux, conn *grpc.ClientConn) error {
+	return gw.RegisterKVHandlerClient(ctx, routes, pb.NewKVClient(claimingConn{conn}))
 }
 
 // metadataKey passes on the metadata that etcd's API defines and no other, so
@@ -113,13 +123,30 @@ func (g *gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		g.call(w, r, r.Body)
 	default:
 		_ = control.SetReadDeadline(time.Now().Add(bodyTimeout))
-		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, g.messageMax))
+		request := &claimingReader{claim: claim{budget: &g.requests}, source: http.MaxBytesReader(w, r.Body, g.messageMax)}
+		defer request.release()
+		body, err := g.readWhole(request)
 		if err != nil {
-			runtime.HTTPError(r.Context(), g.routes, newCodec(), w, r, invalidRequest(err))
+			runtime.HTTPError(r.Context(), g.routes, newCodec(), w, r, err)
 			return
 		}
 		_ = control.SetReadDeadline(time.Time{})
 		g.call(w, r, bytes.NewReader(body))
+	}
+}
+
+func (g *gateway) readWhole(request *claimingReader) ([]byte, error) {
+	const bytesPerObjectMin = 16 // on average; an empty one takes forty times its size once decoded
+	switch body, err := io.ReadAll(request); {
+	case errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests):
+		_, _ = io.Copy(io.Discard, request.source) // or a client that is still sending would miss the refusal
+		return nil, err
+	case err != nil:
+		return nil, invalidRequest(err)
+	case int64(bytes.Count(body, []byte("{"))) > g.messageMax/bytesPerObjectMin:
+		return nil, rpctypes.ErrGRPCRequestTooLarge
+	default:
+		return body, nil
 	}
 }
 
@@ -134,7 +161,9 @@ func (g *gateway) expectsCertIdentity(r *http.Request) bool {
 
 // call runs the gRPC call that r names, with the request messages in messages.
 func (g *gateway) call(w http.ResponseWriter, r *http.Request, messages io.Reader) {
-	ctx, cancel := context.WithCancelCause(r.Context())
+	answer := &answerClaim{claim{budget: &g.answers}, http.NewResponseController(w)}
+	defer answer.release()
+	ctx, cancel := context.WithCancelCause(context.WithValue(r.Context(), answerClaim{}, answer))
 	defer cancel(nil)
 	r = r.WithContext(ctx)
 	text := transform.NewReader(messages, unicode.BOMOverride(transform.Nop))

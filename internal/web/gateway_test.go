@@ -39,11 +39,18 @@ type echo struct {
 	pb.UnimplementedAuthServer
 }
 
-func (echo) Range(_ context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+func (echo) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
 	if len(req.Key) == 0 {
 		return nil, rpctypes.ErrGRPCEmptyKey
 	}
+	listen.AnnounceSize(ctx, len(req.Key))
 	return &pb.RangeResponse{Kvs: []*mvccpb.KeyValue{{Key: req.Key, ModRevision: req.MinModRevision}}}, nil
+}
+
+// Txn claims that its answer is huge.
+func (echo) Txn(ctx context.Context, _ *pb.TxnRequest) (*pb.TxnResponse, error) {
+	listen.AnnounceSize(ctx, 1<<30)
+	return &pb.TxnResponse{}, nil
 }
 
 // Authenticate returns the values of the metadata key given as the name.
@@ -91,7 +98,7 @@ func gatewayHandler(t *testing.T, cfg ClientConfig) http.Handler {
 	conn, err := pipes.Dial()
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close(); server.Stop() })
-	cfg.Gateway, cfg.MaxRequestBytes = conn, 1024
+	cfg.Gateway, cfg.MaxRequestBytes, cfg.BudgetBytes = conn, 1024, 1<<20
 	return clientHandler(t, cfg)
 }
 
@@ -119,6 +126,7 @@ func TestGatewayCalls(t *testing.T) {
 		{"POST", "/v3/kv/range", "", 400, callFailure(3, "etcdserver: key is not provided")},
 		{"POST", "/v3/kv/range", `{"key":`, 400, callFailure(3, "unexpected EOF")},
 		{"POST", "/v3/kv/range", strings.Repeat(" ", 2<<20), 400, callFailure(3, "etcdserver: request is too large")},
+		{"POST", "/v3/kv/txn", `{"compare":[{}` + strings.Repeat(",{}", 100_000) + "]}", 400, callFailure(3, "etcdserver: request is too large")},
 		{"GET", "/v3/kv/range", "", 501, callFailure(12, "Method Not Allowed")},
 		{"POST", "/v3/kv/other", "", 404, callFailure(5, "Not Found")},
 		{"POST", "/v3alpha/kv/range", "", 404, "404 page not found\n"},
@@ -131,42 +139,6 @@ func TestGatewayCalls(t *testing.T) {
 		w := answer(h, request(c.method, c.target, c.body, "Content-Type", "application/x-www-form-urlencoded"))
 		if w.Code != c.code || w.Body.String() != c.want {
 			t.Errorf("%s %s %.40q: got %d %s, want %d %s", c.method, c.target, c.body, w.Code, w.Body, c.code, c.want)
-		}
-	}
-}
-
-// unreadWriter is a client that stops reading.
-type unreadWriter struct {
-	*httptest.ResponseRecorder
-	stuck, resume chan struct{}
-}
-
-func (w unreadWriter) Write(p []byte) (int, error) {
-	close(w.stuck)
-	<-w.resume
-	return w.ResponseRecorder.Write(p)
-}
-
-func TestUnreadAnswersAreBounded(t *testing.T) {
-	h := gatewayHandler(t, ClientConfig{AnswerBytes: 1 << 20})
-	ask := func(w http.ResponseWriter, base64Bytes int) {
-		h.ServeHTTP(w, httptest.NewRequest(http.MethodPost, "/v3/kv/range", strings.NewReader(`{"key":"`+strings.Repeat("A", base64Bytes)+`"}`)))
-	}
-	code := func(base64Bytes int) int {
-		w := httptest.NewRecorder()
-		ask(w, base64Bytes)
-		return w.Code
-	}
-	unread := unreadWriter{httptest.NewRecorder(), make(chan struct{}), make(chan struct{})}
-	go ask(unread, 800_000)
-	<-unread.stuck
-	if large, smaller := code(800_000), code(100_000); large != http.StatusTooManyRequests || smaller != http.StatusOK {
-		t.Errorf("beside an unread answer, one as large got %d and a smaller one %d", large, smaller)
-	}
-	close(unread.resume)
-	for began := time.Now(); code(800_000) != http.StatusOK; {
-		if time.Since(began) > patience {
-			t.Fatal("the answer that was read made no room")
 		}
 	}
 }

@@ -36,8 +36,9 @@ type ClientConfig struct {
 	// MaxRequestBytes is the server's bound on a request, from which the bound on
 	// its JSON form follows.
 	MaxRequestBytes int
-	// AnswerBytes is the budget for large answers that clients have not yet read.
-	AnswerBytes int64
+	// BudgetBytes bounds the memory of the large requests under way, and likewise
+	// that of the large answers that clients have not yet read.
+	BudgetBytes int64
 	// CertNamesUser reports whether a client certificate's common name now names
 	// a user, which is so while auth and client-cert-auth are both on.
 	CertNamesUser func() bool

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/coder/websocket"
 )
@@ -57,12 +58,13 @@ func (g *gateway) serveWebSocket(w http.ResponseWriter, r *http.Request) {
 			}
 		}
 	}()
-	g.call(&socketWriter{ctx: ctx, socket: socket, header: http.Header{}}, r.WithContext(ctx), messages)
+	g.call(&socketWriter{ctx: ctx, cancel: cancel, socket: socket, header: http.Header{}}, r.WithContext(ctx), messages)
 }
 
 // socketWriter sends each write, which the codec makes a whole message, to a WebSocket.
 type socketWriter struct {
 	ctx    context.Context
+	cancel context.CancelFunc
 	socket *websocket.Conn
 	header http.Header // is never sent
 }
@@ -70,6 +72,13 @@ type socketWriter struct {
 func (w *socketWriter) Header() http.Header { return w.header }
 func (*socketWriter) WriteHeader(int)       {}
 func (*socketWriter) Flush()                {}
+
+// SetWriteDeadline is for a call's only answer.
+func (w *socketWriter) SetWriteDeadline(deadline time.Time) error {
+	timer := time.AfterFunc(time.Until(deadline), w.cancel)
+	context.AfterFunc(w.ctx, func() { timer.Stop() })
+	return nil
+}
 
 func (w *socketWriter) Write(p []byte) (int, error) {
 	if len(p) == 0 {

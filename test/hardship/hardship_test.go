@@ -8,8 +8,10 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"math/rand/v2"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -207,6 +209,43 @@ func TestManyLargePutsAtOnce(t *testing.T) {
 		t.Errorf("want at most %d MiB, and at least one put", limitMiB)
 	}
 	requireLoaded(t, m, 1, 1<<20)
+}
+
+func TestManyLargeJSONCallsAtOnce(t *testing.T) {
+	const limitMiB = 256
+	for path, body := range map[string]string{
+		"put":   `{"key":"YQ==","value":"` + strings.Repeat("A", 4<<20/3/4*4) + `"}`,
+		"range": `{"key":"aw==","range_end":"bA=="}`,
+	} {
+		t.Run(path, func(t *testing.T) {
+			m := start(through(t, "", fmt.Sprintf("export GOMEMLIMIT=%dMiB", limitMiB)))
+			mustLoad(t, m, 10, 1<<20)
+			client := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: harness.Patience}
+			var calls sync.WaitGroup
+			var answered atomic.Int32
+			for range 150 {
+				calls.Go(func() {
+					answer, err := client.Post(m.ClientURL+"/v3/kv/"+path, "application/json", strings.NewReader(body))
+					if err != nil {
+						t.Error(err)
+						return
+					}
+					_, err = io.Copy(io.Discard, answer.Body)
+					if err = errors.Join(err, answer.Body.Close()); err == nil && answer.StatusCode == http.StatusOK {
+						answered.Add(1)
+					} else if answer.StatusCode != http.StatusTooManyRequests {
+						t.Error(answer.Status, err)
+					}
+				})
+			}
+			calls.Wait()
+			peak := peakMiB(t, m)
+			t.Logf("%d MiB at the peak; %d calls answered, and the rest refused", peak, answered.Load())
+			if peak > limitMiB || answered.Load() == 0 {
+				t.Errorf("want at most %d MiB, and at least one answer", limitMiB)
+			}
+		})
+	}
 }
 
 func TestUnreadLog(t *testing.T) {
