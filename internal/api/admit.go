@@ -14,6 +14,7 @@ import (
 	"github.com/plinthdb/plinth/internal/auth"
 	"github.com/plinthdb/plinth/internal/machine"
 	"github.com/plinthdb/plinth/internal/mvcc"
+	"github.com/plinthdb/plinth/internal/replica"
 	"github.com/plinthdb/plinth/internal/wire"
 )
 
@@ -97,7 +98,8 @@ func (s *Server) admitDeletes(deletes ...*pb.DeleteRangeRequest) (cost int64, do
 }
 
 func mayYetApply(err error) bool {
-	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) || status.Code(err) == codes.Unavailable
+	refused := errors.Is(err, rpctypes.ErrGRPCNoLeader) || errors.Is(err, replica.ErrBehind)
+	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) || status.Code(err) == codes.Unavailable && !refused
 }
 
 // awaitEarlierProposals sends one that changes nothing after them, until one gets through.

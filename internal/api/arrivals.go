@@ -41,7 +41,7 @@ func (a *arrivals) receive(stream grpc.ServerStream, request any, counts *rpcmet
 			return err
 		case <-time.After(lingerAfter):
 			arrived := 2 * (a.read.Load() - readBefore) // each request is copied once
-			if min(a.underWay.Load()*a.bytesMax, arrived) > max(a.memory.Room()/4, a.memory.Responses()) {
+			if min(a.underWay.Load()*a.bytesMax, arrived) > a.memory.Requests() {
 				counts.Started()
 				counts.Handled(status.Code(rpctypes.ErrGRPCRequestTooManyRequests), 0)
 				return rpctypes.ErrGRPCRequestTooManyRequests

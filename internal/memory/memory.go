@@ -61,6 +61,9 @@ func (l Limit) LiveMax() int64 { return l.heap() / 4 * 3 }
 // Room returns how much more may be live for a short while.
 func (l Limit) Room() int64 { return l.heap() - Live() }
 
+// Requests returns the budget for large requests on their way in. They are soon gone, so they may borrow what is free now.
+func (l Limit) Requests() int64 { return max(l.Room()/4, l.Responses()) }
+
 // RoomFor is Room, but collects first if what has been allocated since the last collection could leave less than need.
 func (l Limit) RoomFor(need int64) int64 {
 	allocated := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}

@@ -98,14 +98,27 @@ func TestDeleteThatWouldOutgrowMemoryIsRefused(t *testing.T) {
 	m.expect("DeleteRange "+all, "deleted:100")
 }
 
+// loadDearDelete leaves keys under "k" whose delete seems to need over half of the member's 8 GiB, since the first is so long.
+func (m *member) loadDearDelete() {
+	m.loadManyKeys()
+	check(m.t, m.put("k"+strings.Repeat(" ", 220<<10), 0))
+}
+
+func TestDeleteThatWasRefusedKeepsNoMemory(t *testing.T) {
+	_, leader, followers := startThree(t)
+	leader.loadDearDelete()
+	followers[0].stop()
+	followers[1].stop()
+	eventually(t, "the leader's loss", func() bool { return leader.replica.Status().NoLeader })
+	for range 3 {
+		leader.expect(`DeleteRange key:"k" range_end:"l"`, "error no leader")
+	}
+}
+
 func TestAbandonedDeleteKeepsItsMemoryUntilItIsApplied(t *testing.T) {
 	t.Parallel()
 	m := startOne(t)
-	load := func() {
-		m.loadManyKeys()
-		check(t, m.put("k"+strings.Repeat(" ", 220<<10), 0)) // a first key so long that one delete seems to need over half of the 8 GiB
-	}
-	load()
+	m.loadDearDelete()
 	const all = `DeleteRange key:"k" range_end:"l"`
 	m.disk.freeze()
 	ctx, giveUp := context.WithCancel(m.ctx)
@@ -118,7 +131,7 @@ func TestAbandonedDeleteKeepsItsMemoryUntilItIsApplied(t *testing.T) {
 	})
 	m.expect(all, "error too little memory")
 	m.disk.thaw()
-	load()
+	m.loadDearDelete()
 	m.await(all, "deleted:10101")
 }
 

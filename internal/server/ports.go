@@ -115,7 +115,7 @@ func (s *Server) openPorts() error {
 func (s *Server) clientHandler(site *web.Site) (_ http.Handler, err error) {
 	cfg := s.config
 	settings := web.ClientConfig{
-		MaxRequestBytes: cfg.Limits.MaxRequestBytes, BudgetBytes: s.options.Memory.Responses(),
+		MaxRequestBytes: cfg.Limits.MaxRequestBytes, RequestBudget: s.options.Memory.Requests, AnswerBudget: s.options.Memory.Responses,
 		CORS: cfg.HTTP.CORS, Hosts: cfg.HTTP.Hosts, Pprof: cfg.HTTP.Pprof,
 		CertNamesUser: func() bool { return cfg.ClientTLS.ClientCertAuth && s.replica.Auth.Policy().Enabled() },
 	}

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	smallBytes = 16 << 10 // a request or answer of up to this size counts as nothing
+	smallBytes = 64 << 10 // a request or answer of up to this size counts as nothing
 	copies     = 4        // a larger one is held as a message, as base64, and in the buffers that grew to hold those
 	// A client must take a large answer at this rate, in bytes a second, after bodyTimeout.
 	slowestReader = 64 << 10
@@ -24,7 +24,7 @@ const (
 
 // A budget bounds the memory of the gateway's large requests, or of its large answers.
 type budget struct {
-	limit int64
+	limit func() int64
 	held  atomic.Int64
 }
 
@@ -34,19 +34,25 @@ type claim struct {
 	cost   int64
 }
 
-// resize makes the claim cover a message of size bytes, and reports whether the budget still holds.
+// grow makes the claim cover a message of size bytes, and reports whether the budget still holds.
 // One that is over half the limit counts as just over half, so that it can pass, and leaves room for smaller ones.
-func (c *claim) resize(size int64) bool {
-	cost := min(copies*size, c.budget.limit/2+1)
+func (c *claim) grow(size int64) bool {
 	if size <= smallBytes {
-		cost = 0
+		return true
 	}
-	more := cost - c.cost
-	c.cost = cost
-	return more == 0 || c.budget.held.Add(more) <= c.budget.limit
+	limit := c.budget.limit()
+	more := min(copies*size, limit/2+1) - c.cost
+	if more <= 0 {
+		return true
+	}
+	c.cost += more
+	return c.budget.held.Add(more) <= limit
 }
 
-func (c *claim) release() { c.resize(0) }
+func (c *claim) release() {
+	c.budget.held.Add(-c.cost)
+	c.cost = 0
+}
 
 // A claimingReader counts a request's bytes as they come, so that a slow client holds only what it has sent.
 type claimingReader struct {
@@ -57,7 +63,7 @@ type claimingReader struct {
 
 func (r *claimingReader) Read(p []byte) (int, error) {
 	n, err := r.source.Read(p)
-	if r.read += int64(n); !r.resize(r.read) {
+	if r.read += int64(n); !r.grow(r.read) {
 		r.release()
 		return 0, rpctypes.ErrGRPCRequestTooManyRequests
 	}
@@ -78,7 +84,8 @@ func (c claimingConn) Invoke(ctx context.Context, method string, request, respon
 	claim := ctx.Value(answerClaim{}).(*answerClaim)
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream, err := c.NewStream(ctx, &grpc.StreamDesc{}, method, options...)
+	// Given the options, a canceled stream would fill them in after this call had returned.
+	stream, err := c.NewStream(ctx, &grpc.StreamDesc{}, method)
 	if err == nil {
 		err = stream.SendMsg(request)
 	}
@@ -87,13 +94,22 @@ func (c claimingConn) Invoke(ctx context.Context, method string, request, respon
 	}
 	if size := listen.AnnouncedSize(stream); size > smallBytes {
 		// A client that was refused would take a write for undone.
-		if !claim.resize(size) && onlyReads(request) {
+		if !claim.grow(size) && onlyReads(request) {
 			claim.release()
 			return rpctypes.ErrGRPCRequestTooManyRequests
 		}
-		_ = claim.client.SetWriteDeadline(time.Now().Add(bodyTimeout + time.Duration(size/slowestReader)*time.Second))
+		_ = claim.client.SetWriteDeadline(time.Now().Add(bodyTimeout + time.Duration(copies*size/slowestReader)*time.Second))
 	}
-	return stream.RecvMsg(response)
+	err = stream.RecvMsg(response)
+	for _, option := range options {
+		switch option := option.(type) {
+		case grpc.HeaderCallOption:
+			*option.HeaderAddr, _ = stream.Header()
+		case grpc.TrailerCallOption:
+			*option.TrailerAddr = stream.Trailer()
+		}
+	}
+	return err
 }
 
 func onlyReads(request any) bool {

@@ -49,8 +49,8 @@ func TestUnreadAnswersAreBounded(t *testing.T) {
 	}
 	close(unread.resume)
 	<-done
-	if w := answer(h, request("POST", "/v3/kv/txn", reads)); w.Code != http.StatusOK {
-		t.Errorf("the answer that was read made no room: got %d", w.Code)
+	if w := answer(h, request("POST", "/v3/kv/txn", reads)); w.Code != http.StatusOK || w.Header().Get("Grpc-Metadata-Content-Type") != "application/grpc" {
+		t.Errorf("once the answer was read: got %d with %v", w.Code, w.Header())
 	}
 }
 

@@ -84,7 +84,7 @@ func (c *codec) NewDecoder(r io.Reader) runtime.Decoder {
 		if err != nil && !errors.Is(err, io.EOF) {
 			body.fail(invalidRequest(err))
 		}
-		body.read = 0
+		body.read, body.objects = 0, 0
 		return err
 	})
 }

@@ -67,8 +67,8 @@ func newGateway(cfg ClientConfig) (*gateway, error) {
 		messageMax:    2*int64(cfg.MaxRequestBytes) + 1<<20,
 		origins:       cfg.CORS,
 		certNamesUser: cfg.CertNamesUser,
-		requests:      budget{limit: cfg.BudgetBytes},
-		answers:       budget{limit: cfg.BudgetBytes},
+		requests:      budget{limit: cfg.RequestBudget},
+		answers:       budget{limit: cfg.AnswerBudget},
 	}, nil
 }
 
@@ -125,28 +125,14 @@ func (g *gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		_ = control.SetReadDeadline(time.Now().Add(bodyTimeout))
 		request := &claimingReader{claim: claim{budget: &g.requests}, source: http.MaxBytesReader(w, r.Body, g.messageMax)}
 		defer request.release()
-		body, err := g.readWhole(request)
+		body, err := io.ReadAll(request)
 		if err != nil {
-			runtime.HTTPError(r.Context(), g.routes, newCodec(), w, r, err)
+			_, _ = io.Copy(io.Discard, request.source) // or a client that is still sending would miss the refusal
+			runtime.HTTPError(r.Context(), g.routes, newCodec(), w, r, invalidRequest(err))
 			return
 		}
 		_ = control.SetReadDeadline(time.Time{})
 		g.call(w, r, bytes.NewReader(body))
-	}
-}
-
-func (g *gateway) readWhole(request *claimingReader) ([]byte, error) {
-	const bytesPerObjectMin = 16 // on average; an empty one takes forty times its size once decoded
-	switch body, err := io.ReadAll(request); {
-	case errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests):
-		_, _ = io.Copy(io.Discard, request.source) // or a client that is still sending would miss the refusal
-		return nil, err
-	case err != nil:
-		return nil, invalidRequest(err)
-	case int64(bytes.Count(body, []byte("{"))) > g.messageMax/bytesPerObjectMin:
-		return nil, rpctypes.ErrGRPCRequestTooLarge
-	default:
-		return body, nil
 	}
 }
 
@@ -176,6 +162,7 @@ type requestBody struct {
 	source     io.Reader
 	messageMax int64
 	read       int64                   // since the last whole message
+	objects    int64                   // likewise
 	fail       context.CancelCauseFunc // ends the call with an error for the client
 }
 
@@ -184,7 +171,11 @@ func (b *requestBody) Read(p []byte) (int, error) {
 		return 0, &http.MaxBytesError{Limit: b.messageMax}
 	}
 	n, err := b.source.Read(p[:min(int64(len(p)), b.messageMax-b.read)])
-	b.read += int64(n)
+	b.read, b.objects = b.read+int64(n), b.objects+int64(bytes.Count(p[:n], []byte("{")))
+	const bytesPerObject = 16 // on average; an empty one takes forty times its size once decoded
+	if b.objects > b.messageMax/bytesPerObject {
+		return 0, &http.MaxBytesError{Limit: b.messageMax}
+	}
 	return n, err
 }
 
@@ -194,6 +185,8 @@ func (*requestBody) Close() error { return nil }
 func invalidRequest(err error) error {
 	if _, ok := errors.AsType[*http.MaxBytesError](err); ok {
 		return rpctypes.ErrGRPCRequestTooLarge
+	} else if errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests) {
+		return err
 	}
 	return status.Error(codes.InvalidArgument, err.Error())
 }

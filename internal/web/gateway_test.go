@@ -98,7 +98,8 @@ func gatewayHandler(t *testing.T, cfg ClientConfig) http.Handler {
 	conn, err := pipes.Dial()
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close(); server.Stop() })
-	cfg.Gateway, cfg.MaxRequestBytes, cfg.BudgetBytes = conn, 1024, 1<<20
+	budget := func() int64 { return 1 << 20 }
+	cfg.Gateway, cfg.MaxRequestBytes, cfg.RequestBudget, cfg.AnswerBudget = conn, 1024, budget, budget
 	return clientHandler(t, cfg)
 }
 
@@ -146,9 +147,10 @@ func TestGatewayCalls(t *testing.T) {
 func TestBadStreamMessageEndsTheCall(t *testing.T) {
 	h := gatewayHandler(t, ClientConfig{})
 	for body, cause := range map[string]string{
-		`{"create_request":{"key":"!"}}`:  "invalid value",
-		`{"create_request":`:              "unexpected EOF",
-		strings.Repeat(" ", 2<<20) + "{}": "etcdserver: request is too large",
+		`{"create_request":{"key":"!"}}`:                       "invalid value",
+		`{"create_request":`:                                   "unexpected EOF",
+		`{"other":[{}` + strings.Repeat(",{}", 100_000) + "]}": "etcdserver: request is too large",
+		strings.Repeat(" ", 2<<20) + "{}":                      "etcdserver: request is too large",
 	} {
 		r := request("POST", "/v3/watch", body)
 		r.ContentLength = -1

@@ -36,9 +36,9 @@ type ClientConfig struct {
 	// MaxRequestBytes is the server's bound on a request, from which the bound on
 	// its JSON form follows.
 	MaxRequestBytes int
-	// BudgetBytes bounds the memory of the large requests under way, and likewise
-	// that of the large answers that clients have not yet read.
-	BudgetBytes int64
+	// RequestBudget is the memory that large requests under way may hold now, and
+	// AnswerBudget that of the large answers that clients have not yet read.
+	RequestBudget, AnswerBudget func() int64
 	// CertNamesUser reports whether a client certificate's common name now names
 	// a user, which is so while auth and client-cert-auth are both on.
 	CertNamesUser func() bool
