@@ -99,6 +99,16 @@ func TestRenewalThatWaitsForTheDiskHoldsUpNoOther(t *testing.T) {
 	renewals.expect("ID:1 TTL:600").expect("end")
 }
 
+func TestLeaseGrantedRightAfterTheStartGetsNoExtraTime(t *testing.T) {
+	t.Parallel()
+	m := startOne(t, "--heartbeat-interval=4000", "--election-timeout=20000")
+	m.must("LeaseGrant ID:1 TTL:40")
+	left, err := pb.NewLeaseClient(m.conn).LeaseTimeToLive(m.ctx, &pb.LeaseTimeToLiveRequest{ID: 1})
+	if check(t, err); left.TTL > 40 {
+		t.Errorf("%d s are left of 40", left.TTL)
+	}
+}
+
 func TestLeaseSurvivesARestartAndThenExpires(t *testing.T) {
 	t.Parallel()
 	m, began := startOne(t), time.Now()
