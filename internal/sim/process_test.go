@@ -27,6 +27,8 @@ type process struct {
 	logged  wal.State
 	machine *machine.Machine
 	status  consensus.Status
+	// replayed is what may be left of the backlog at the start: all that the state store had not flushed.
+	replayed int64
 
 	awake, ticked bool
 	calls         []func()
@@ -181,7 +183,10 @@ func (p *process) Publish(s consensus.Status) {
 	}
 	// Beyond the budget there may be a budget each of uncommitted and of held entries, one append,
 	// and the answers to votes, which are never dropped.
-	if limit := 3*c.backlogBytes + 2*c.largestAppend + 64*entryOverhead; s.BacklogBytes > limit {
+	if old == (consensus.Status{}) || s.BacklogBytes < p.replayed {
+		p.replayed = s.BacklogBytes
+	}
+	if limit := p.replayed + 3*c.backlogBytes + 2*c.largestAppend + 64*entryOverhead; s.BacklogBytes > limit {
 		failf("member %d has a backlog of %d bytes, on a budget of %d", p.id, s.BacklogBytes, c.backlogBytes)
 	}
 	if s.Durable > old.Durable {
