@@ -208,6 +208,10 @@ var ErrLogLost = errors.New("this member's log has lost entries that it had ackn
 // contradict its state, so those are dropped here.
 func (d *Driver) Step(m *raftpb.Message) error {
 	current := m.GetTerm() >= d.hard.Term
+	// The answer to a former leader waits for the disk too, so there must not be one for every message.
+	if kind := m.GetType(); !current && d.status.Overloaded && (kind == raftpb.MsgApp || kind == raftpb.MsgHeartbeat) {
+		return nil
+	}
 	switch m.GetType() {
 	case raftpb.MsgSnap:
 		return nil

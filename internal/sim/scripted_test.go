@@ -235,6 +235,22 @@ func TestPastTheBudget(t *testing.T) {
 	})
 }
 
+func TestAnswersToAFormerLeaderStopAtTheBudget(t *testing.T) {
+	script(t, 3, budget, func(c *cluster, leader *member, followers []*member) {
+		stalled, former := followers[0], leader.process.status.Term-1
+		stalled.stallDisk(forever)
+		c.write(leader, 1, 0)
+		for range 500 {
+			stalled.process.step(message(raftpb.MsgHeartbeat, followers[1], stalled, former))
+			stalled.process.step(message(raftpb.MsgApp, followers[1], stalled, former))
+			c.pass(1)
+		}
+		s := stalled.process.status
+		c.require("a backlog that ends at the budget", s.Overloaded && s.BacklogBytes < budget+2<<10)
+		stalled.stallDisk(0)
+	})
+}
+
 // restartAfterWrite cuts the power before the log has heard that its last entry is committed.
 func (c *cluster) restartAfterWrite(m *member, flush bool) {
 	if !flush {
