@@ -6,7 +6,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/membershippb"
-	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/plinthdb/plinth/internal/wire"
 )
@@ -40,15 +39,10 @@ func ParseV2Request(data []byte) (r *pb.InternalRaftRequest, isV2 bool) {
 
 // v2Fields returns a message's first few string fields by number, as far as it is well formed.
 func v2Fields(b []byte) (fields [v2Value + 1][]byte) {
-	for {
-		number, kind, n := protowire.ConsumeField(b)
-		if n < 0 {
-			return fields
+	for number, value := range wire.SizedFields(b) {
+		if number <= v2Value {
+			fields[number] = value
 		}
-		if kind == protowire.BytesType && number <= v2Value {
-			_, _, tag := protowire.ConsumeTag(b)
-			fields[number], _ = protowire.ConsumeBytes(b[tag:])
-		}
-		b = b[n:]
 	}
+	return fields
 }

@@ -59,7 +59,7 @@ func DecodeWrite(sent mem.BufferSlice, into proto.Message, elementsMax int) (Wri
 // elementsLeft takes an encoded transaction's compares and operations off an allowance, and stops once that is negative.
 func elementsLeft(txn []byte, left int) int {
 	const fieldCompare, fieldFailure, fieldNestedTxn = 1, 3, 4
-	for number, element := range messagesIn(txn) {
+	for number, element := range SizedFields(txn) {
 		if number <= fieldFailure {
 			left--
 		}
@@ -68,7 +68,7 @@ func elementsLeft(txn []byte, left int) int {
 		} else if number == fieldCompare || number > fieldFailure {
 			continue
 		}
-		for kind, nested := range messagesIn(element) {
+		for kind, nested := range SizedFields(element) {
 			if kind == fieldNestedTxn {
 				left = elementsLeft(nested, left)
 			}
@@ -77,8 +77,8 @@ func elementsLeft(txn []byte, left int) int {
 	return left
 }
 
-// messagesIn yields the fields of a message that have a length, up to its first fault.
-func messagesIn(b []byte) iter.Seq2[protowire.Number, []byte] {
+// SizedFields yields the fields of a message that have a length, up to its first fault.
+func SizedFields(b []byte) iter.Seq2[protowire.Number, []byte] {
 	return func(yield func(protowire.Number, []byte) bool) {
 		for number, kind, n := protowire.ConsumeField(b); n > 0; number, kind, n = protowire.ConsumeField(b) {
 			_, _, tag := protowire.ConsumeTag(b)
