@@ -54,7 +54,6 @@ func (m *Member) announce(ctx context.Context) error {
 	if len(r.Cluster().Members) == 1 {
 		m.decideVersion(ctx) // so that the first client sees one
 	}
-	m.keepDeadlines() // or the first leases would be taken for inherited ones, and get their grace
 	return nil
 }
 

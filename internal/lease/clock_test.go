@@ -26,7 +26,7 @@ func TestWallClockJumpExpiresNothing(t *testing.T) {
 	for _, jump := range []int64{86400, -86400} {
 		table, now := NewTable(1), time.Now()
 		table.Lead(1, now, 0)
-		if _, err := table.Grant(7, 10, now, &wire.Edits{}); err != nil {
+		if _, err := table.Grant(7, 10, 1, now, &wire.Edits{}); err != nil {
 			t.Fatal(err)
 		}
 		ignore := func(uint64, *pb.InternalRaftRequest) {}

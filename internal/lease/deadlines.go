@@ -32,8 +32,8 @@ type timing struct {
 func seconds(n int64) time.Duration { return time.Duration(n) * time.Second }
 
 // Lead makes this member keep the deadlines in term, unless it does already. Every entry of
-// earlier terms must have been applied. A short lease gets grace, the time that its owner may
-// need to find the new leader; a long one is ahead by up to a checkpoint interval already.
+// earlier terms must have been applied. A short lease of those terms gets grace, the time that its
+// owner may need to find the new leader; a long one is ahead by up to a checkpoint interval already.
 func (t *Table) Lead(term uint64, now time.Time, grace time.Duration) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -46,7 +46,7 @@ func (t *Table) Lead(term uint64, now time.Time, grace time.Duration) {
 		switch {
 		case l.remaining > 0:
 			t.schedule(l, now, seconds(l.remaining))
-		case seconds(l.ttl) < checkpointEvery:
+		case seconds(l.ttl) < checkpointEvery && l.grantedIn < term:
 			t.schedule(l, now, seconds(l.ttl)+grace)
 		default:
 			t.schedule(l, now, seconds(l.ttl))

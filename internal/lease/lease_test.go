@@ -31,7 +31,7 @@ type leader struct {
 func newLeader(t *testing.T, ttl int64) *leader {
 	l := &leader{Table: NewTable(2), t: t, now: time.Unix(1e9, 0)}
 	l.elect()
-	if _, err := l.Grant(id, ttl, l.now, &l.edits); err != nil {
+	if _, err := l.Grant(id, ttl, l.term, l.now, &l.edits); err != nil {
 		t.Fatal(err)
 	}
 	return l
@@ -138,6 +138,20 @@ func TestLongLeaseIsNotRefilledByAnElection(t *testing.T) {
 	l.wantLeft(480)
 }
 
+func TestOnlyALeaseOfAnEarlierTermGetsGrace(t *testing.T) {
+	const fresh = id + 1
+	l := newLeader(t, 10)
+	l.term++
+	if _, err := l.Grant(fresh, 10, l.term, l.now, &l.edits); err != nil {
+		t.Fatal(err)
+	}
+	l.Lead(l.term, l.now, grace)
+	l.wantLeft(11)
+	if left, _, err := l.TimeToLive(fresh, l.term, l.now); left != 10 || err != nil {
+		t.Errorf("the lease of this term has %d seconds left, %v; want 10", left, err)
+	}
+}
+
 func TestFrequentRenewalsNeedNoLog(t *testing.T) {
 	l, acknowledged := newLeader(t, 600), 0
 	for range 20 {
@@ -191,7 +205,7 @@ func TestRefusals(t *testing.T) {
 	l := newLeader(t, -1)
 	l.wantLeft(2)
 	for want, grant := range map[error][2]int64{rpctypes.ErrGRPCLeaseExist: {id, 5}, rpctypes.ErrGRPCLeaseTTLTooLarge: {8, ttlMax + 1}, rpctypes.ErrGRPCLeaseNotFound: {0, 5}} {
-		if _, err := l.Grant(grant[0], grant[1], l.now, &l.edits); !errors.Is(err, want) {
+		if _, err := l.Grant(grant[0], grant[1], l.term, l.now, &l.edits); !errors.Is(err, want) {
 			t.Errorf("grant %v: got %v, want %v", grant, err, want)
 		}
 	}

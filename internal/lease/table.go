@@ -27,7 +27,8 @@ type lease struct {
 	remaining int64 // seconds left at the last checkpoint; zero if it has been renewed since
 	keys      map[string]struct{}
 
-	timing // the leader's own
+	grantedIn uint64 // the term of its entry; zero if it was loaded
+	timing           // the leader's own
 }
 
 func (l *lease) save(edits *wire.Edits) {
@@ -68,8 +69,8 @@ func (t *Table) Restore(loaded *Table) {
 	t.leases, t.term, t.queue = loaded.leases, 0, nil
 }
 
-// Grant creates a lease and returns its TTL.
-func (t *Table) Grant(id, ttl int64, now time.Time, edits *wire.Edits) (int64, error) {
+// Grant creates a lease for an entry of term, and returns its TTL.
+func (t *Table) Grant(id, ttl int64, term uint64, now time.Time, edits *wire.Edits) (int64, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
@@ -80,7 +81,7 @@ func (t *Table) Grant(id, ttl int64, now time.Time, edits *wire.Edits) (int64, e
 	case t.leases[id] != nil:
 		return 0, rpctypes.ErrGRPCLeaseExist
 	}
-	l := &lease{id: id, ttl: max(ttl, t.ttlMin)}
+	l := &lease{id: id, ttl: max(ttl, t.ttlMin), grantedIn: term}
 	t.leases[id] = l
 	l.save(edits)
 	if t.term != 0 {

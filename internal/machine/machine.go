@@ -203,7 +203,7 @@ func (m *Machine) execute(r *pb.InternalRaftRequest, now time.Time, out *Outcome
 		err = m.KV.Compact(wire.Revision(r.Compaction.Revision), edits)
 	case r.LeaseGrant != nil:
 		granted := &pb.LeaseGrantResponse{ID: r.LeaseGrant.ID}
-		granted.TTL, err = m.Leases.Grant(r.LeaseGrant.ID, r.LeaseGrant.TTL, now, edits)
+		granted.TTL, err = m.Leases.Grant(r.LeaseGrant.ID, r.LeaseGrant.TTL, m.term, now, edits)
 		out.Response = granted
 	case r.LeaseRevoke != nil:
 		var keys []string
