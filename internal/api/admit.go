@@ -2,7 +2,6 @@ package api
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"time"
 
@@ -89,17 +88,12 @@ func (s *Server) admitDeletes(deletes ...*pb.DeleteRangeRequest) (cost int64, do
 		return 0, nil, status.Errorf(codes.ResourceExhausted, "etcdserver: too little memory to delete so many keys at once; delete up to %d at a time, and compact in between", most)
 	}
 	return cost, func(outcome error) {
-		if !mayYetApply(outcome) {
+		if !replica.InDoubt(outcome) {
 			s.deleting.Add(-need)
 			return
 		}
 		go func() { s.awaitEarlierProposals(); s.deleting.Add(-need) }()
 	}, nil
-}
-
-func mayYetApply(err error) bool {
-	refused := errors.Is(err, rpctypes.ErrGRPCNoLeader) || errors.Is(err, replica.ErrBehind)
-	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) || status.Code(err) == codes.Unavailable && !refused
 }
 
 // awaitEarlierProposals sends one that changes nothing after them, until one gets through.

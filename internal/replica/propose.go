@@ -33,7 +33,7 @@ func (p proposal) isOwn() bool { return p.term != 0 || p.entry.GetType() != raft
 func (r *Replica) NewID() uint64 { return r.waiters.newID() }
 
 // Propose puts a request in the log, under a new ID, and returns the outcome of applying it here.
-// If the error is not the Outcome's own, the request may still take effect.
+// After an error that is InDoubt, the request may still take effect.
 func (r *Replica) Propose(ctx context.Context, request *pb.InternalRaftRequest) (machine.Outcome, error) {
 	return r.ProposeInTerm(ctx, 0, request)
 }

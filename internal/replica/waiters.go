@@ -1,7 +1,10 @@
 package replica
 
 import (
+	"context"
+	"errors"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -110,6 +113,15 @@ func (w *waiters) expire(s *consensus.Status, config *Config) {
 			w.finishLocked(id, machine.Outcome{Err: rpctypes.ErrGRPCTimeoutDueToLeaderFail})
 		}
 	}
+}
+
+// InDoubt reports whether err only means that the caller, or this member, gave up waiting for a
+// proposal. After any other error the proposal has been applied, or never will be.
+func InDoubt(err error) bool {
+	return slices.ContainsFunc([]error{
+		context.Canceled, context.DeadlineExceeded, rpctypes.ErrGRPCStopped,
+		rpctypes.ErrGRPCTimeout, rpctypes.ErrGRPCTimeoutDueToConnectionLost, rpctypes.ErrGRPCTimeoutDueToLeaderFail,
+	}, func(gaveUp error) bool { return errors.Is(err, gaveUp) })
 }
 
 func (w *waiters) failAll(err error) {
