@@ -208,10 +208,6 @@ var ErrLogLost = errors.New("this member's log has lost entries that it had ackn
 // contradict its state, so those are dropped here.
 func (d *Driver) Step(m *raftpb.Message) error {
 	current := m.GetTerm() >= d.hard.Term
-	// The answer to a former leader waits for the disk too, so there must not be one for every message.
-	if kind := m.GetType(); !current && d.status.Overloaded && (kind == raftpb.MsgApp || kind == raftpb.MsgHeartbeat) {
-		return nil
-	}
 	switch m.GetType() {
 	case raftpb.MsgSnap:
 		return nil
@@ -221,9 +217,11 @@ func (d *Driver) Step(m *raftpb.Message) error {
 	case raftpb.MsgHeartbeat:
 		if current && m.GetCommit() > d.tail.last() {
 			return ErrLogLost
+		} else if !current && d.status.Overloaded { // the answer to a former leader waits for the disk
+			return nil
 		}
 	case raftpb.MsgApp:
-		if current && d.status.Overloaded && !d.leading() {
+		if d.status.Overloaded && (!current || !d.leading()) {
 			return nil
 		}
 		m = skipCommitted(m, d.hard.Commit)
