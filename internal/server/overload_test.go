@@ -15,6 +15,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/plinthdb/plinth/internal/memory"
 )
@@ -143,15 +145,47 @@ func (c trickle) Write(p []byte) (int, error) {
 	return c.Conn.Write(p)
 }
 
+func (m *member) overSlowLink() pb.KVClient {
+	return pb.NewKVClient(m.dial(grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
+		c, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+		return trickle{c}, err
+	})))
+}
+
+func TestWritesRefusedAsTheyArriveAreCounted(t *testing.T) {
+	t.Parallel()
+	m := newCluster(t, 1)[0]
+	m.memory = 32 << 20
+	m.start()
+	const puts = 40
+	kv, value := m.overSlowLink(), make([]byte, 1<<20)
+	var burst sync.WaitGroup
+	var refused atomic.Int64
+	for range puts {
+		burst.Go(func() {
+			if _, err := kv.Put(m.ctx, &pb.PutRequest{Key: []byte("k"), Value: value}); status.Code(err) == codes.ResourceExhausted {
+				refused.Add(1)
+			}
+		})
+	}
+	burst.Wait()
+	const put = `grpc_method="Put",grpc_service="etcdserverpb.KV",grpc_type="unary"}`
+	_, metrics := m.get("/metrics")
+	for _, line := range []string{
+		fmt.Sprintln("grpc_server_started_total{"+put, puts), fmt.Sprintln(`grpc_server_handled_total{grpc_code="ResourceExhausted",`+put, refused.Load()),
+	} {
+		if refused.Load() == 0 || !strings.Contains(metrics, line) {
+			t.Errorf("%d puts were refused, and the metrics lack %s", refused.Load(), line)
+		}
+	}
+}
+
 func TestModestBurstOverASlowLinkIsTakenWhole(t *testing.T) {
 	t.Parallel()
 	m := newCluster(t, 1)[0]
 	m.memory = 1 << 30
 	m.start()
-	kv := pb.NewKVClient(m.dial(grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
-		c, err := new(net.Dialer).DialContext(ctx, "tcp", address)
-		return trickle{c}, err
-	})))
+	kv := m.overSlowLink()
 	var burst sync.WaitGroup
 	for range 200 {
 		burst.Go(func() {

@@ -32,6 +32,7 @@ type budget struct {
 type claim struct {
 	budget *budget
 	cost   int64
+	limit  int64 // the budget's when the claim first grew, since it is dear to read
 }
 
 // grow makes the claim cover a message of size bytes, and reports whether the budget still holds.
@@ -40,13 +41,15 @@ func (c *claim) grow(size int64) bool {
 	if size <= smallBytes {
 		return true
 	}
-	limit := c.budget.limit()
-	more := min(copies*size, limit/2+1) - c.cost
+	if c.cost == 0 {
+		c.limit = c.budget.limit()
+	}
+	more := min(copies*size, c.limit/2+1) - c.cost
 	if more <= 0 {
 		return true
 	}
 	c.cost += more
-	return c.budget.held.Add(more) <= limit
+	return c.budget.held.Add(more) <= c.limit
 }
 
 func (c *claim) release() {

@@ -1,12 +1,16 @@
 package web
 
 import (
+	"context"
+	"errors"
 	"io"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/coder/websocket"
 )
 
 // unreadWriter is a client that stops reading.
@@ -51,6 +55,31 @@ func TestUnreadAnswersAreBounded(t *testing.T) {
 	<-done
 	if w := answer(h, request("POST", "/v3/kv/txn", reads)); w.Code != http.StatusOK || w.Header().Get("Grpc-Metadata-Content-Type") != "application/grpc" {
 		t.Errorf("once the answer was read: got %d with %v", w.Code, w.Header())
+	}
+}
+
+func TestUnreadWebSocketAnswerEndsAtItsDeadline(t *testing.T) {
+	ended := make(chan error, 1)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		socket, err := websocket.Accept(w, r, nil)
+		if err == nil {
+			ctx, cancel := context.WithTimeout(r.Context(), patience)
+			defer cancel()
+			writer := &socketWriter{ctx: ctx, cancel: cancel, socket: socket}
+			err = http.NewResponseController(writer).SetWriteDeadline(time.Now().Add(50 * time.Millisecond))
+			for chunk := make([]byte, 1<<20); err == nil; {
+				_, err = writer.Write(chunk)
+			}
+			err = ctx.Err()
+		}
+		ended <- err
+	}))
+	defer server.Close()
+	socket, _, err := websocket.Dial(t.Context(), server.URL, nil) //nolint:bodyclose // Dial owns the body
+	must(t, err)
+	defer func() { _ = socket.CloseNow() }()
+	if err := <-ended; !errors.Is(err, context.Canceled) {
+		t.Errorf("the call ended with %v, want it canceled", err)
 	}
 }
 
