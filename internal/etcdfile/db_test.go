@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/plinthdb/plinth/internal/wire"
+	"github.com/plinthdb/plinth/internal/wire/wiretest"
 )
 
 func must(t testing.TB, err error) {
@@ -249,7 +250,9 @@ func TestDamagedPagesGiveErrors(t *testing.T) {
 func FuzzDB(f *testing.F) {
 	f.Add(readFile(f, writeDB(f, state(f, "3.5.0", 1, 1))))
 	f.Add(readFile(f, writeDB(f, state(f, "3.7.0", 30, 500))))
-	f.Fuzz(func(t *testing.T, content []byte) { readDamagedDB(t, filepath.Join(t.TempDir(), "db"), content) })
+	f.Fuzz(func(t *testing.T, content []byte) {
+		wiretest.Bounded(t, len(content), func() { readDamagedDB(t, filepath.Join(t.TempDir(), "db"), content) })
+	})
 }
 
 func BenchmarkWriteDB(b *testing.B) {

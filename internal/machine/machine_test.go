@@ -16,6 +16,7 @@ import (
 
 	"github.com/plinthdb/plinth/internal/auth"
 	"github.com/plinthdb/plinth/internal/wire"
+	"github.com/plinthdb/plinth/internal/wire/wiretest"
 )
 
 // A stored machine keeps the rows that the write-behind would, by bucket and key.
@@ -117,7 +118,7 @@ func FuzzApply(f *testing.F) {
 		for _, m := range []*stored{proposer, other} {
 			_ = m.apply(raftpb.EntryConfChange, change(raftpb.ConfChangeAddNode, 1, "a", false))
 			m.expect(nil, setup...)
-			_, _ = m.apply(kind, first), m.apply(raftpb.EntryNormal, second)
+			wiretest.Bounded(t, len(first)+len(second), func() { _, _ = m.apply(kind, first), m.apply(raftpb.EntryNormal, second) })
 		}
 		if !maps.Equal(proposer.rows, other.rows) {
 			t.Fatalf("the proposer stored %q, and another member %q", proposer.rows, other.rows)

@@ -110,8 +110,10 @@ func FuzzStep(f *testing.F) {
 			d := newDecoder(bytes.NewReader(stream), controlStream, 1, 2)
 			for m, err := d.next(); err == nil; m, err = d.next() {
 				if check(m, 1, 2, m.GetType() == raftpb.MsgSnap) == nil && n.fitsState(m) {
-					_ = n.Step(m) // a refusal is as good as success
-					n.settle(t)
+					wiretest.Bounded(t, len(stream), func() {
+						_ = n.Step(m) // a refusal is as good as success
+						n.settle(t)
+					})
 				}
 			}
 		}
