@@ -3,7 +3,6 @@ package api
 import (
 	"bytes"
 	"context"
-	"os"
 	"strings"
 
 	"github.com/coreos/go-semver/semver"
@@ -87,12 +86,8 @@ func (s maintenanceServer) MoveLeader(ctx context.Context, r *pb.MoveLeaderReque
 
 // Snapshot needs no quorum, since it is how a cluster that has lost one is saved.
 func (s maintenanceServer) Snapshot(_ *pb.SnapshotRequest, stream pb.Maintenance_SnapshotServer) error {
-	return s.replica.Export(stream.Context(), func(path string, meta etcdfile.Meta) error {
-		info, err := os.Stat(path)
-		if err != nil {
-			return err
-		}
-		return etcdfile.StreamDB(&snapshotWriter{stream, meta.ClusterVersion, info.Size()}, path)
+	return s.replica.Export(stream.Context(), func(db etcdfile.Written) error {
+		return db.Save(stream.Context(), &snapshotWriter{stream, db.ClusterVersion, db.Size})
 	})
 }
 

@@ -8,7 +8,6 @@ import (
 	"io"
 	"log/slog"
 	"net/http"
-	"os"
 	"slices"
 	"sync"
 	"time"
@@ -96,12 +95,8 @@ func (m *Member) Changed(c *machine.Cluster) {
 func (m *Member) Send(message *raftpb.Message) { m.transport.Send(message) }
 
 // SendSnapshot implements replica.Network.
-func (m *Member) SendSnapshot(ctx context.Context, message *raftpb.Message, path string) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(m.transport.SendSnapshot(ctx, message, file), file.Close())
+func (m *Member) SendSnapshot(ctx context.Context, message *raftpb.Message, body io.Reader) error {
+	return m.transport.SendSnapshot(ctx, message, body)
 }
 
 // others returns the other members that have started.

@@ -114,7 +114,7 @@ func TestRowsSurviveARoundTrip(t *testing.T) {
 	db := openDB(t, path)
 	members := []wire.Member{{ID: 10, PeerURLs: []string{"http://a"}}, {ID: 11, PeerURLs: []string{"http://b"}, IsLearner: true}}
 	want := Meta{Index: 9, Term: 2, Revision: 1502, ClusterVersion: "3.7.0", Membership: wire.Membership{Members: members, Removed: []wire.ID{12}}}
-	if !reflect.DeepEqual(meta, want) || !reflect.DeepEqual(db.Meta(), want) {
+	if !reflect.DeepEqual(meta.Meta, want) || !reflect.DeepEqual(db.Meta(), want) {
 		t.Errorf("wrote %+v, read %+v", meta, db.Meta())
 	}
 	for got, err := range db.Rows() {
@@ -170,9 +170,10 @@ func TestStatusAgreesWithBoltAfterDeletes(t *testing.T) {
 }
 
 func TestOpenRefuses(t *testing.T) {
-	path := writeDB(t, state(t, "3.7.0", 50, 500))
+	source := written(t, state(t, "3.7.0", 50, 500))
+	path := source.path
 	var saved bytes.Buffer
-	must(t, StreamDB(&saved, path))
+	must(t, source.Save(t.Context(), &saved))
 	snapshot := filepath.Join(t.TempDir(), "snapshot")
 	must(t, os.WriteFile(snapshot, saved.Bytes(), 0o600))
 	if !openDB(t, snapshot).HasChecksum() || openDB(t, path).HasChecksum() {

@@ -1,7 +1,7 @@
 package etcdfile
 
 import (
-	"crypto/sha256"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -18,24 +18,30 @@ const (
 	// bbolt holds a transaction's rows in memory, so each gets about this many bytes.
 	chunkSize   = 4 << 20
 	rowOverhead = 100
+
+	authRevision = "authRevision"
 )
 
 // WriteDB writes a state as a database that etcd can start from, and syncs it. The path must be new or an empty
 // file, and is removed on failure. The rows confState and storageVersion are derived from the others.
-func WriteDB(path string, rows wire.Rows) (Meta, error) {
+func WriteDB(path string, rows wire.Rows) (Written, error) {
 	if info, err := os.Stat(path); err == nil && info.Size() > 0 {
-		return Meta{}, fmt.Errorf("%s: %w", path, os.ErrExist)
+		return Written{}, fmt.Errorf("%s: %w", path, os.ErrExist)
 	}
 	w := &dbWriter{meta: newMeta()}
 	var err error
 	if w.db, err = bbolt.Open(path, 0o600, &bbolt.Options{NoSync: true, NoGrowSync: true, PageSize: 4096}); err == nil {
 		err = errors.Join(w.write(rows), w.db.Close())
 	}
-	if err != nil {
+	info, unread := os.Stat(path)
+	if err := cmp.Or(err, unread); err != nil {
 		_ = os.Remove(path)
-		return Meta{}, fmt.Errorf("writing %s: %w", path, err)
+		return Written{}, fmt.Errorf("writing %s: %w", path, err)
 	}
-	return w.meta, nil
+	for b := wire.BucketMeta; b <= wire.BucketKey; b++ {
+		_, _ = io.WriteString(&w.content, b.String())
+	}
+	return Written{w.meta, info.Size(), path, w.content}, nil
 }
 
 // A dbWriter appends to bbolt's trees. That reads only their right edges, so little of the mapped file is ever resident.
@@ -44,6 +50,9 @@ type dbWriter struct {
 	meta    Meta
 	pending []wire.Row
 	arena   []byte // the bytes of pending
+	content pieceSum
+
+	hasAuthRevision bool
 }
 
 func (w *dbWriter) write(rows wire.Rows) error {
@@ -74,6 +83,9 @@ func (w *dbWriter) add(row wire.Row) error {
 	if err := w.meta.add(row); err != nil {
 		return err
 	}
+	if row.Bucket == wire.BucketAuth && string(row.Key) == authRevision {
+		w.hasAuthRevision = true
+	}
 	w.pending = append(w.pending, wire.Row{Bucket: row.Bucket, Key: w.keep(row.Key), Value: w.keep(row.Value)})
 	if len(w.arena)+len(w.pending)*rowOverhead < chunkSize {
 		return nil
@@ -92,6 +104,10 @@ func (w *dbWriter) addDerived() error {
 		return err
 	}
 	w.pending = append(w.pending, wire.Row{Bucket: wire.BucketMeta, Key: []byte(wire.MetaConfState), Value: confState})
+	// The auth revision starts at 1. Without this row, an etcd member that is sent the file would count from 0.
+	if !w.hasAuthRevision {
+		w.pending = append(w.pending, wire.Row{Bucket: wire.BucketAuth, Key: []byte(authRevision), Value: wire.Uint64(1)})
+	}
 	// A cluster that has no version yet counts as the oldest.
 	if version, _ := series(w.meta.ClusterVersion); !version.LessThan(semver.Version{Major: 3, Minor: 6}) {
 		w.pending = append(w.pending, wire.Row{Bucket: wire.BucketMeta, Key: []byte(wire.MetaStorageVersion), Value: []byte(version.String())})
@@ -114,28 +130,11 @@ func (w *dbWriter) flush() error {
 			if err := buckets[row.Bucket].Put(row.Key, row.Value); err != nil {
 				return rowError(row, err)
 			}
-		}
-		// The auth revision starts at 1. Without this row, an etcd member that is sent the file would count from 0.
-		if auth, key := buckets[wire.BucketAuth], []byte("authRevision"); auth.Get(key) == nil {
-			return auth.Put(key, wire.Uint64(1))
+			_, _ = w.content.Write(row.Key)
+			_, _ = w.content.Write(row.Value)
 		}
 		return nil
 	})
 	w.pending, w.arena = w.pending[:0], w.arena[:0]
-	return err
-}
-
-// StreamDB copies a database to w in pieces of up to 32 KiB, and then writes its SHA-256 as a piece of its own.
-func StreamDB(w io.Writer, path string) error {
-	f, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = f.Close() }()
-	sum := sha256.New()
-	if _, err := io.Copy(io.MultiWriter(w, sum), f); err != nil {
-		return err
-	}
-	_, err = w.Write(sum.Sum(nil))
 	return err
 }

@@ -68,11 +68,11 @@ func SaveStopped(ctx context.Context, paths datadir.Paths, path string, progress
 		if err != nil {
 			return err
 		}
-		_, err = etcdfile.WriteDB(db, watched(ctx, state.Rows(), bytes, progress.stage(1, 2)))
+		written, err := etcdfile.WriteDB(db, watched(ctx, state.Rows(), bytes, progress.stage(1, 2)))
 		if err := errors.Join(err, state.Close(), os.RemoveAll(options.Dir)); err != nil {
 			return err
 		}
-		return etcdfile.StreamDB(w, db)
+		return written.Save(ctx, w)
 	})
 }
 

@@ -3,7 +3,7 @@ package replica
 import (
 	"bytes"
 	"errors"
-	"os"
+	"io"
 	"slices"
 	"strings"
 	"sync"
@@ -72,10 +72,9 @@ func TestPowerCutAtEveryStepOfASnapshotInstall(t *testing.T) {
 	must(t, err)
 	var file []byte
 	message := &raftpb.Message{Type: raftpb.MsgSnap.Enum(), From: new(uint64(1)), To: new(uint64(2)), Term: new(leader.Status().Term)}
-	must(t, leader.Export(t.Context(), func(path string, meta etcdfile.Meta) (err error) {
-		message.Snapshot = &raftpb.Snapshot{Metadata: &raftpb.SnapshotMetadata{Index: new(meta.Index), Term: new(meta.Term), ConfState: meta.ConfState()}}
-		file, err = os.ReadFile(path)
-		return err
+	must(t, leader.Export(t.Context(), func(db etcdfile.Written) error {
+		message.Snapshot = &raftpb.Snapshot{Metadata: &raftpb.SnapshotMetadata{Index: new(db.Index), Term: new(db.Term), ConfState: db.ConfState()}}
+		return db.Send(t.Context(), func(body io.Reader) (err error) { file, err = io.ReadAll(body); return err })
 	}))
 
 	m, rev := newMember(t, datadir.Seed{Cluster: 9, Member: 2}), leader.acked.Load()

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"strings"
@@ -40,8 +41,8 @@ type member struct {
 
 type nowhere struct{}
 
-func (nowhere) Send(*raftpb.Message)                                        {}
-func (nowhere) SendSnapshot(context.Context, *raftpb.Message, string) error { return nil }
+func (nowhere) Send(*raftpb.Message)                                           {}
+func (nowhere) SendSnapshot(context.Context, *raftpb.Message, io.Reader) error { return nil }
 
 func founders(ids ...wire.ID) datadir.Seed {
 	var members []wire.Member

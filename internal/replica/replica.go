@@ -12,6 +12,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"math/rand/v2"
 	"sync"
@@ -56,7 +57,7 @@ type Network interface {
 	// Send must not block.
 	Send(*raftpb.Message)
 	// SendSnapshot sends a MsgSnap with the database file at path, and returns when it has arrived.
-	SendSnapshot(ctx context.Context, m *raftpb.Message, path string) error
+	SendSnapshot(ctx context.Context, m *raftpb.Message, body io.Reader) error
 }
 
 // Hooks are called by the applier, so they must not block.

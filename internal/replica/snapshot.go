@@ -35,11 +35,11 @@ func (s *snapshots) init(r *Replica, generation uint64) {
 
 // Export writes the state, with at least all that is applied now, to a scratch file, and calls use
 // with it. Writes go on meanwhile.
-func (r *Replica) Export(ctx context.Context, use func(path string, meta etcdfile.Meta) error) error {
+func (r *Replica) Export(ctx context.Context, use func(etcdfile.Written) error) error {
 	return r.export(ctx, r.snapshots.exporting, use)
 }
 
-func (r *Replica) export(ctx context.Context, tokens chan struct{}, use func(path string, meta etcdfile.Meta) error) error {
+func (r *Replica) export(ctx context.Context, tokens chan struct{}, use func(etcdfile.Written) error) error {
 	select {
 	case tokens <- struct{}{}:
 		defer func() { <-tokens }()
@@ -55,11 +55,11 @@ func (r *Replica) export(ctx context.Context, tokens chan struct{}, use func(pat
 		return err
 	}
 	defer func() { _, _ = file.Close(), os.Remove(file.Name()) }()
-	meta, err := etcdfile.WriteDB(file.Name(), until(ctx, r.writeBehind.Load().store.Rows()))
+	db, err := etcdfile.WriteDB(file.Name(), until(ctx, r.writeBehind.Load().store.Rows()))
 	if err != nil {
 		return err
 	}
-	return use(file.Name(), meta)
+	return use(db)
 }
 
 // until ends rows with an error once ctx has ended.
@@ -75,11 +75,12 @@ func until(ctx context.Context, rows wire.Rows) wire.Rows {
 
 func (s *snapshots) send(m *raftpb.Message) {
 	r, to, began := s.replica, wire.ID(m.GetTo()), time.Now()
-	err := r.export(r.ctx, s.sending, func(path string, meta etcdfile.Meta) error {
-		return r.loop.network.SendSnapshot(r.ctx, &raftpb.Message{Type: m.Type, From: m.From, To: m.To, Term: m.Term, Snapshot: &raftpb.Snapshot{
-			Metadata: &raftpb.SnapshotMetadata{Index: new(meta.Index), Term: new(meta.Term), ConfState: meta.ConfState()},
-			Data:     etcdfile.MembershipJSON(meta.Members, meta.Removed, meta.ClusterVersion),
-		}}, path)
+	err := r.export(r.ctx, s.sending, func(db etcdfile.Written) error {
+		message := &raftpb.Message{Type: m.Type, From: m.From, To: m.To, Term: m.Term, Snapshot: &raftpb.Snapshot{
+			Metadata: &raftpb.SnapshotMetadata{Index: new(db.Index), Term: new(db.Term), ConfState: db.ConfState()},
+			Data:     etcdfile.MembershipJSON(db.Members, db.Removed, db.ClusterVersion),
+		}}
+		return db.Send(r.ctx, func(body io.Reader) error { return r.loop.network.SendSnapshot(r.ctx, message, body) })
 	})
 	if err == nil {
 		r.config.Logger.Info("sent a snapshot", "to", to, "took", time.Since(began))
@@ -107,7 +108,10 @@ func (r *Replica) ReceiveSnapshot(ctx context.Context, m *raftpb.Message, body i
 	s.generation++
 	generation := s.generation
 	options := r.storeOptions(generation)
-	if err := s.build(ctx, options, m.Snapshot.Metadata, body); err != nil {
+	err := etcdfile.ReceiveDB(ctx, r.config.Dir.ScratchPath(), body, func(db *etcdfile.DB) error {
+		return buildStore(ctx, options, m.Snapshot.Metadata, db)
+	})
+	if err != nil {
 		return errors.Join(err, options.FS.RemoveAll(options.Dir))
 	}
 	// From here the store may be the member's state, so the sender's leaving changes nothing.
@@ -120,20 +124,7 @@ func (r *Replica) ReceiveSnapshot(ctx context.Context, m *raftpb.Message, body i
 	return r.await(ctx, func() (bool, error) { return r.writeBehind.Load().generation >= generation, nil })
 }
 
-func (s *snapshots) build(ctx context.Context, options store.Options, want *raftpb.SnapshotMetadata, body io.Reader) error {
-	file, err := os.CreateTemp(s.replica.config.Dir.ScratchPath(), "in-*.db")
-	if err != nil {
-		return err
-	}
-	defer func() { _ = os.Remove(file.Name()) }()
-	if _, err = io.Copy(file, body); errors.Join(err, file.Close()) != nil {
-		return fmt.Errorf("receive a snapshot: %w", errors.Join(err, io.ErrUnexpectedEOF))
-	}
-	db, err := etcdfile.OpenDB(file.Name())
-	if err != nil {
-		return err
-	}
-	defer func() { _ = db.Close() }()
+func buildStore(ctx context.Context, options store.Options, want *raftpb.SnapshotMetadata, db *etcdfile.DB) error {
 	if meta := db.Meta(); meta.Index != want.GetIndex() || meta.ConfState().Equivalent(want.ConfState) != nil {
 		return fmt.Errorf("a snapshot for index %d and members %v holds index %d and members %v", want.GetIndex(), want.ConfState, meta.Index, meta.ConfState())
 	}
