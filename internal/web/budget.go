@@ -1,6 +1,7 @@
 package web
 
 import (
+	"bytes"
 	"context"
 	"io"
 	"net/http"
@@ -16,8 +17,9 @@ import (
 )
 
 const (
-	smallBytes = 64 << 10 // a request or answer of up to this size counts as nothing
-	copies     = 4        // a larger one is held as a message, as base64, and in the buffers that grew to hold those
+	smallBytes  = 64 << 10 // a request or answer of up to this size counts as nothing
+	copies      = 4        // a larger one is held as a message, as base64, and in the buffers that grew to hold those
+	objectBytes = 32       // what a JSON object adds to a request's size, since it becomes a struct
 	// A client must take a large answer at this rate, in bytes a second, after bodyTimeout.
 	slowestReader = 64 << 10
 )
@@ -61,12 +63,12 @@ func (c *claim) release() {
 type claimingReader struct {
 	claim
 	source io.Reader
-	read   int64
+	size   int64
 }
 
 func (r *claimingReader) Read(p []byte) (int, error) {
 	n, err := r.source.Read(p)
-	if r.read += int64(n); !r.grow(r.read) {
+	if r.size += int64(n + objectBytes*bytes.Count(p[:n], []byte("{"))); !r.grow(r.size) {
 		r.release()
 		return 0, rpctypes.ErrGRPCRequestTooManyRequests
 	}

@@ -94,6 +94,9 @@ func TestRequestsUnderWayAreBounded(t *testing.T) {
 	if large, smaller := code(large), code(rangeOf(100_000)); large != http.StatusTooManyRequests || smaller != http.StatusOK {
 		t.Errorf("beside an unfinished request, one as large got %d and a smaller one %d", large, smaller)
 	}
+	if got := code(`{"unknown":[` + strings.Repeat("{},", 10_000) + `{}]}`); got != http.StatusTooManyRequests {
+		t.Errorf("a short request of many objects got %d", got)
+	}
 	must(t, client.Close())
 	if first, next := <-slow, code(large); first != http.StatusOK || next != http.StatusOK {
 		t.Errorf("the slow request got %d, and the next %d", first, next)

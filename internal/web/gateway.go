@@ -172,7 +172,7 @@ func (b *requestBody) Read(p []byte) (int, error) {
 	}
 	n, err := b.source.Read(p[:min(int64(len(p)), b.messageMax-b.read)])
 	b.read, b.objects = b.read+int64(n), b.objects+int64(bytes.Count(p[:n], []byte("{")))
-	const bytesPerObject = 16 // on average; an empty one takes forty times its size once decoded
+	const bytesPerObject = 16 // on average; see objectBytes
 	if b.objects > b.messageMax/bytesPerObject {
 		return 0, &http.MaxBytesError{Limit: b.messageMax}
 	}
