@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
+	"github.com/plinthdb/plinth/internal/config"
 	"github.com/plinthdb/plinth/internal/doctor"
 )
 
@@ -32,6 +34,7 @@ func commands() *cobra.Command {
 		Use: "plinth", Short: "A drop-in replacement for etcd",
 		Long:         "Plinth is a drop-in replacement for etcd. Without a command it runs a member: see plinth --help.",
 		SilenceUsage: true, SilenceErrors: true,
+		DisableFlagParsing: true, ValidArgsFunction: completeMemberFlags,
 	}
 	root.AddCommand(
 		doctorCommand(),
@@ -46,6 +49,13 @@ func commands() *cobra.Command {
 		completion.Example = "  source <(plinth completion bash)"
 	}
 	return root
+}
+
+func completeMemberFlags(_ *cobra.Command, _ []string, typed string) ([]cobra.Completion, cobra.ShellCompDirective) {
+	if !strings.HasPrefix(typed, "-") {
+		return nil, cobra.ShellCompDirectiveDefault
+	}
+	return slices.DeleteFunc(config.Flags(), func(flag string) bool { return !strings.HasPrefix(flag, typed) }), cobra.ShellCompDirectiveDefault
 }
 
 func doctorCommand() *cobra.Command {

@@ -25,6 +25,13 @@ import (
 // closeTimeout bounds a clean stop, which a stalled disk can hold up. Nothing is lost by giving up on one.
 const closeTimeout = 20 * time.Second
 
+// versionText starts as etcd's does, since tools parse that line.
+func versionText() string {
+	version, commit := server.Version()
+	return fmt.Sprintf("etcd Version: %s\nPlinth Version: %s\nGit SHA: %s\nGo Version: %s\nGo OS/Arch: %s/%s\n",
+		wire.EtcdVersion, version, commit, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+}
+
 // serve runs a member, and returns the process's exit status.
 func serve(args []string) int {
 	cfg, err := config.Parse(args, os.Environ())
@@ -36,9 +43,7 @@ func serve(args []string) int {
 		}
 		return 0
 	case errors.Is(err, config.ErrVersion):
-		version, commit := server.Version()
-		fmt.Printf("etcd Version: %s\nPlinth Version: %s\nGit SHA: %s\nGo Version: %s\nGo OS/Arch: %s/%s\n",
-			wire.EtcdVersion, version, commit, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+		fmt.Print(versionText())
 		return 0
 	case errors.As(err, new(*config.UsageError)):
 		fmt.Fprintln(os.Stderr, "plinth:", err)

@@ -63,3 +63,16 @@ func wrap(indent, text string) (lines string) {
 	}
 	return lines
 }
+
+// Flags returns the flags that have an effect, for shell completion.
+func Flags() []string {
+	flags := []string{"--help", "--version"}
+	for _, g := range newDraft().groups {
+		for _, o := range g.options {
+			if !o.has(ignored) {
+				flags = append(flags, "--"+o.name)
+			}
+		}
+	}
+	return flags
+}

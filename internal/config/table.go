@@ -233,6 +233,7 @@ func ignoredOptions() []option {
 		opt("socket-reuse-address", anyBool, "false", "has no effect: SO_REUSEADDR is always set.").at("socket-options.reuse-address"),
 		opt("client-cert-file", path(new(string)), "", gateway).is(security).at("client-transport-security.client-cert-file"),
 		opt("client-key-file", path(new(string)), "", gateway).is(security).at("client-transport-security.client-key-file"),
+		// etcd's black-box tests wait for the words of this warning, and of those about defragmentation and v2.
 		opt("max-snapshots", anyNumber, "5", "is deprecated in 3.6 and will be decommissioned in 3.8. It has no effect."),
 		opt("max-wals", anyNumber, "5", storage),
 		opt("backend-batch-interval", anyDuration, "0s", storage),
