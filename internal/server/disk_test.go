@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"maps"
 	"strings"
 	"sync"
@@ -20,6 +21,7 @@ type testDisk struct {
 	capacity int64
 	sizes    map[string]int64
 	refusal  error // of every call that would change something
+	syncErr  error
 }
 
 const strangersFile = "someone else's"
@@ -57,6 +59,8 @@ func (d *testDisk) free() int64 {
 func (d *testDisk) fill() {
 	_ = d.do(func() error { d.sizes[strangersFile] += d.free(); return nil })
 }
+
+func (d *testDisk) failSyncs(err error) { _ = d.do(func() error { d.syncErr = err; return nil }) }
 
 func (d *testDisk) forget(path string) {
 	_ = d.do(func() error {
@@ -146,5 +150,8 @@ func (f *testFile) ReadAt(p []byte, offset int64) (int, error) {
 }
 
 func (f *testFile) Preallocate(offset, length int64) error { return f.disk.grow(f.path, offset+length) }
-func (f *testFile) Sync() error                            { return f.disk.grow(f.path, 0) }
 func (f *testFile) SyncData() error                        { return f.Sync() }
+
+func (f *testFile) Sync() error {
+	return cmp.Or(f.disk.grow(f.path, 0), f.disk.do(func() error { return f.disk.syncErr }))
+}

@@ -104,12 +104,18 @@ func TestAnotherMembersDirectory(t *testing.T) {
 	a, b := followers[0], followers[1]
 	a.stop()
 	b.stop()
+	own := a.dir
 	a.dir = b.dir
 	a.expectRefusal("belongs to another member")
 
 	stranger := newCluster(t, 4)[3]
 	stranger.dir = b.dir
 	stranger.expectRefusal("belongs to another member")
+
+	a.dir = own
+	startAll(followers)
+	b.must(`Put key:"k"`)
+	expectSameData(all)
 }
 
 func TestEmptiedMemberDoesNotFoundItsClusterAgain(t *testing.T) {

@@ -14,6 +14,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"golang.org/x/net/http2"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -211,6 +212,26 @@ func TestWritesThatWaitForAMemberToBeReadyAreBounded(t *testing.T) {
 		if err := <-outcomes; !errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests) {
 			t.Fatal(err)
 		}
+	}
+}
+
+func TestStreamsOfAConnectionAreBounded(t *testing.T) {
+	t.Parallel()
+	for flag, want := range map[string]uint32{"--max-concurrent-streams=7": 7, "--max-concurrent-streams=4294967295": 1024, "--log-level=info": 1024} {
+		m := newCluster(t, 1, flag)[0]
+		m.memory = 64 << 20
+		m.start()
+		c, err := net.Dial("tcp", strings.TrimPrefix(m.ClientURLs()[0], "http://"))
+		check(t, err)
+		_, err = c.Write([]byte(http2.ClientPreface))
+		framer := http2.NewFramer(c, c)
+		check(t, errors.Join(err, framer.WriteSettings()))
+		frame, err := framer.ReadFrame()
+		check(t, err)
+		if got, _ := frame.(*http2.SettingsFrame).Value(http2.SettingMaxConcurrentStreams); got != want {
+			t.Errorf("%s: got %d streams, want %d", flag, got, want)
+		}
+		check(t, c.Close())
 	}
 }
 

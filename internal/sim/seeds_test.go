@@ -39,7 +39,8 @@ func TestSeeds(t *testing.T) {
 		return
 	}
 	for _, what := range []string{
-		"snapshot installed", "member added", "overload", "power cut in a record", "commit index raised", "damage refused", "log moved to directory 1",
+		"snapshot installed", "member added", "overload", "power cut in a record", "commit index raised", "damage refused",
+		"log moved to directory 1", "full disk",
 	} {
 		if seen[what] == 0 {
 			t.Errorf("no seed reached this: %s", what)

@@ -29,6 +29,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/mem"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/plinthdb/plinth/test/harness"
 )
@@ -162,13 +163,15 @@ func TestTwentyLists(t *testing.T) {
 			before := peakMiB(t, m)
 			var lists sync.WaitGroup
 			var whole atomic.Int32
+			var answered sync.Map // the sizes of the answers
 			for range 20 {
 				conn := m.Dial()
 				lists.Go(func() {
 					var size int
 					err := conn.Invoke(harness.Within(harness.Patience), pb.KV_Range_FullMethodName, request, &size, undecoded)
-					if err == nil && size >= 100_000_000 {
+					if err == nil {
 						whole.Add(1)
+						answered.Store(size, true)
 					} else if !errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests) {
 						t.Errorf("a list got %d bytes and %v", size, err)
 					}
@@ -179,6 +182,13 @@ func TestTwentyLists(t *testing.T) {
 			t.Logf("%d keys: %d MiB before, %d MiB at the peak; %d lists answered, and the rest refused", count, before, peak, whole.Load())
 			if peak > 650 || whole.Load() == 0 {
 				t.Error("want at most 650 MiB, and at least one answer")
+			}
+			alone, err := m.Range(harness.Within(harness.Patience), request)
+			harness.Check(t, err)
+			for size := range answered.Range {
+				if len(alone.Kvs) != count || size != proto.Size(alone) {
+					t.Errorf("a list got %d bytes; alone it gets %d, and %d of %d keys", size, proto.Size(alone), len(alone.Kvs), count)
+				}
 			}
 		})
 	}
@@ -264,6 +274,7 @@ func TestUnreadLog(t *testing.T) {
 	if err := m.Exited(); !strings.HasSuffix(err.Error(), "exit status 0") {
 		t.Fatal(err)
 	}
+	requireLoaded(t, start(m), 1000, 100) // with the pipe still full
 }
 
 // onTmpfs returns a member whose data directory is on a tmpfs of 128 MiB, and the path by which the test
