@@ -25,9 +25,10 @@ import (
 // These benchmarks compare the server with itself at two sizes, or over time. They run no etcd.
 
 var (
-	largeGiB = flag.Float64("gib", 10, "live data in the large store")
-	catchUp  = flag.Bool("catch-up", true, "add a second member to the large store, which needs as much memory again")
-	churnFor = flag.Duration("churn", 30*time.Minute, "length of the churn")
+	largeGiB   = flag.Float64("gib", 10, "live data in the large store")
+	catchUp    = flag.Bool("catch-up", true, "add a second member to the large store, which needs as much memory again")
+	largeValue = flag.Int("large-value", 8<<10, "bytes in each value of the large store")
+	churnFor   = flag.Duration("churn", 30*time.Minute, "length of the churn")
 )
 
 func figure(b *testing.B, what string, value float64) {
@@ -106,17 +107,19 @@ func BenchmarkGrowthBystanders(b *testing.B) {
 		}
 	}))
 	againstItself(b, "put rate with 100,000 leases / without", rateOf, plain, putsAfter(func(m *harness.Member) {
-		grantLeases(b, m, 100_000, func() int64 { return 3600 })
+		grantLeases(b, m, 100_000, func() int64 { return 3600 }, func(int64) error { return nil })
 	}))
 }
 
-func grantLeases(b *testing.B, m *harness.Member, n int64, ttl func() int64) {
+func grantLeases(b *testing.B, m *harness.Member, n int64, ttl func() int64, then func(id int64) error) {
 	var last atomic.Int64
 	var granters errgroup.Group
 	for range 256 {
 		granters.Go(func() (err error) {
 			for id := last.Add(1); id <= n && err == nil; id = last.Add(1) {
-				_, err = m.LeaseGrant(background, &pb.LeaseGrantRequest{ID: id, TTL: ttl()})
+				if _, err = m.LeaseGrant(background, &pb.LeaseGrantRequest{ID: id, TTL: ttl()}); err == nil {
+					err = then(id)
+				}
 			}
 			return err
 		})
@@ -124,18 +127,24 @@ func grantLeases(b *testing.B, m *harness.Member, n int64, ttl func() int64) {
 	harness.Check(b, granters.Wait())
 }
 
+// BenchmarkGrowthExpiry gives each lease a watched key.
 func BenchmarkGrowthExpiry(b *testing.B) {
 	c := newCluster(b, harness.Server(b), 1)
 	c.Start()
 	defer discard(b, c)
-	m, deadline := c.Members[0], time.Now().Add(20*time.Second)
-	grantLeases(b, m, 100_000, func() int64 { return int64(time.Until(deadline).Seconds()) })
+	m, deadline := c.Members[0], time.Now().Add(30*time.Second)
+	loadPods(b, m, 1)
+	grantLeases(b, m, 100_000, func() int64 { return int64(time.Until(deadline).Seconds()) }, func(id int64) error {
+		_, err := m.Put(background, &pb.PutRequest{Key: podKey(int(id)), Value: noise(*valueSize), Lease: id})
+		return err
+	})
+	deletes := countEvents(b, m, 1, &pb.WatchCreateRequest{Key: podsFrom, RangeEnd: podsTo, PrevKv: true})
 	time.Sleep(time.Until(deadline) - time.Second)
 	var worst time.Duration
 	for left := 1; left > 0; {
 		for range 500 {
 			began := time.Now()
-			_, err := m.Range(background, &pb.RangeRequest{Key: podsFrom})
+			_, err := m.Range(background, &pb.RangeRequest{Key: podKey(0)})
 			harness.Check(b, err)
 			worst = max(worst, time.Since(began))
 			time.Sleep(time.Millisecond)
@@ -144,6 +153,7 @@ func BenchmarkGrowthExpiry(b *testing.B) {
 		harness.Check(b, err)
 		left = len(leases.Leases)
 	}
+	harness.Check(b, deletes.await(100_000))
 	figure(b, "worst get while 100,000 leases expire, ms", millis(worst))
 	figure(b, "until all are gone, s", time.Since(deadline).Seconds())
 }
@@ -165,7 +175,7 @@ func diskMiB(m *harness.Member) (total float64) {
 
 func BenchmarkGrowthLargeStore(b *testing.B) {
 	defer func(was int) { *valueSize = was }(*valueSize)
-	*valueSize = 8 << 10
+	*valueSize = *largeValue
 	c := newCluster(b, harness.Server(b), 1)
 	c.Start()
 	defer discard(b, c)
@@ -177,11 +187,22 @@ func BenchmarkGrowthLargeStore(b *testing.B) {
 	}
 	timed("load", func() { loadPods(b, m, n) })
 	loadPods(b, m, n/3) // garbage, so that the collector's headroom is in use
-	figure(b, "peak memory / live data", procNumber(b, m, "status", "VmHWM:", 0)/(*largeGiB*(1<<20)))
+	peak := func(what string) {
+		figure(b, "peak memory / live data, "+what, procNumber(b, m, "status", "VmHWM:", 0)/(*largeGiB*(1<<20)))
+	}
+	listAll := func() {
+		for from, more := podsFrom, true; more; {
+			page, err := m.Range(background, &pb.RangeRequest{Key: from, RangeEnd: podsTo, Limit: pageKeys})
+			harness.Check(b, err)
+			from, more = append(page.Kvs[len(page.Kvs)-1].Key, 0), page.More
+		}
+	}
+	timed("list of every key", listAll)
 	answer, err := m.Range(background, &pb.RangeRequest{Key: podsFrom})
 	harness.Check(b, err)
 	_, err = m.Compact(background, &pb.CompactionRequest{Revision: answer.Header.Revision, Physical: true})
 	harness.Check(b, err)
+	peak("before the kill")
 	c.Kill()
 	timed("kill -9 to first read", c.Start)
 	timed("snapshot", func() {
@@ -193,6 +214,7 @@ func BenchmarkGrowthLargeStore(b *testing.B) {
 			b.Fatal(err)
 		}
 	})
+	peak("since")
 	if !*catchUp {
 		return
 	}
