@@ -26,18 +26,26 @@ type DB struct {
 }
 
 // OpenDB opens a database, and verifies the SHA-256 at its end if it has one.
-func OpenDB(path string) (*DB, error) { return loadDB(path, true) }
+func OpenDB(path string) (*DB, error) { return loadDB(path, verified) }
 
 // OpenDBUnverified is OpenDB for an operator who has chosen to ignore the SHA-256.
-func OpenDBUnverified(path string) (*DB, error) { return loadDB(path, false) }
+func OpenDBUnverified(path string) (*DB, error) { return loadDB(path, unverified) }
 
-func loadDB(path string, verify bool) (*DB, error) {
+type openMode int
+
+const (
+	verified openMode = iota
+	unverified
+	justWritten // see boltFile.own
+)
+
+func loadDB(path string, mode openMode) (*DB, error) {
 	file, err := openShared(path)
 	if err != nil {
 		return nil, err
 	}
 	db := &DB{file: file, buckets: map[string][]byte{}, meta: newMeta()}
-	if err := db.load(verify); err != nil {
+	if err := db.load(mode); err != nil {
 		_ = file.Close()
 		return nil, db.named(err)
 	}
@@ -66,11 +74,12 @@ func (db *DB) named(err error) error {
 	return fmt.Errorf("%s: %w", db.file.Name(), err)
 }
 
-func (db *DB) load(verify bool) (err error) {
+func (db *DB) load(mode openMode) (err error) {
 	if db.bolt, err = openBolt(db.file, db.file.size); err != nil {
 		return err
 	}
-	if verify {
+	db.bolt.own = mode == justWritten
+	if mode == verified {
 		if err := db.verifyChecksum(); err != nil {
 			return err
 		}

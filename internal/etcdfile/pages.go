@@ -26,6 +26,7 @@ const (
 
 	branchPage   = 0x01
 	leafPage     = 0x02
+	metaPage     = 0x04
 	freelistPage = 0x10
 	bucketFlag   = 0x01
 
@@ -45,6 +46,9 @@ type boltFile struct {
 	root     []byte // the header of the bucket that holds the others
 	freelist uint64
 	txID     uint64
+	// own is set for a file that WriteDB has just made. Its nodes may have any size, and it
+	// must also be right in what only bbolt's writes rely on.
+	own bool
 }
 
 // openBolt picks the newer of the two meta pages. As in bbolt, one of them may be torn.
@@ -83,6 +87,19 @@ func readBoltMeta(r io.ReaderAt, offset uint64) *boltFile {
 		return nil
 	}
 	return f
+}
+
+// bothMetaPagesSound reports whether neither is torn, and their headers, which have no checksum, are right.
+func (f *boltFile) bothMetaPagesSound() bool {
+	header := make([]byte, pageHeaderSize)
+	for id := range uint64(2) {
+		want := native.AppendUint16(native.AppendUint64(nil, id), metaPage)
+		want = append(want, make([]byte, pageHeaderSize-len(want))...)
+		if _, err := f.r.ReadAt(header, int64(id*f.pageSize)); err != nil || !bytes.Equal(header, want) || readBoltMeta(f.r, id*f.pageSize) == nil {
+			return false
+		}
+	}
+	return true
 }
 
 // A walker visits buckets in key order. It reads no page twice, so it ends on any input.
@@ -140,7 +157,7 @@ func (w *walker) node(page []byte, depth int, flags uint32, visit visitor) error
 		if !ok || kind == leafPage && native.Uint32(element) != flags {
 			return fmt.Errorf("page %d has a damaged element", id)
 		}
-		if bytes.Compare(key, w.last) <= 0 || bytes.Compare(key, w.floor) < 0 {
+		if bytes.Compare(key, w.last) <= 0 || bytes.Compare(key, w.floor) < 0 || w.own && i == 0 && w.floor != nil && !bytes.Equal(key, w.floor) {
 			return fmt.Errorf("page %d has a key out of order", id)
 		}
 		var err error
@@ -184,7 +201,7 @@ func (w *walker) read(id uint64, depth int) ([]byte, error) {
 	}
 	overflow := uint64(native.Uint32(page[12:]))
 	size := (overflow + 1) * w.pageSize
-	if native.Uint64(page) != id || size > maxNodeSize {
+	if native.Uint64(page) != id || size > maxNodeSize && !w.own {
 		return nil, fmt.Errorf("page %d has a damaged header", id)
 	}
 	for i := range overflow {

@@ -1,6 +1,7 @@
 package etcdfile
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -64,21 +65,19 @@ func (w Written) Save(ctx context.Context, to io.Writer) error {
 }
 
 func (w Written) checkRows(ctx context.Context) error {
-	var content pieceSum
-	db, err := OpenDB(w.path)
+	db, err := loadDB(w.path, justWritten)
 	if err == nil {
-		stop := context.AfterFunc(ctx, func() { _ = db.Close() }) // which ends the scan
-		if err = db.scan(&content, func(wire.RevisionKey, []byte) {}); !stop() {
-			return ctx.Err()
+		defer func() { _ = db.Close() }()
+		defer context.AfterFunc(ctx, func() { _ = db.Close() })() // which ends the scan
+		var content pieceSum
+		if err = db.scan(&content, func(wire.RevisionKey, []byte) {}); err == nil && content == w.content && db.bolt.bothMetaPagesSound() {
+			return nil
 		}
-		_ = db.Close() // it was only read
 	}
-	if errors.As(err, new(*os.PathError)) {
-		return err
-	} else if err != nil || content != w.content {
-		return errors.Join(fmt.Errorf("%s: %w", w.path, errAltered), err)
+	if ctx.Err() != nil || errors.As(err, new(*os.PathError)) {
+		return cmp.Or(ctx.Err(), err)
 	}
-	return nil
+	return errors.Join(fmt.Errorf("%s: %w", w.path, errAltered), err)
 }
 
 type summedReader struct {

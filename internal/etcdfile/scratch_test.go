@@ -59,6 +59,33 @@ func TestFlippedBitInAScratchFileIsNeverSent(t *testing.T) {
 	}
 }
 
+// Plinth could read past these bits, but etcd would damage the file when it wrote to it.
+func TestFlippedBitInABranchOrAMetaPageIsNeverSent(t *testing.T) {
+	const pageSize = 4096
+	db := written(t, state(t, "3.7.0", 40, 500))
+	var spans [][2]int
+	for content, at := readFile(t, db.path), 0; at < len(content); at += pageSize {
+		switch page := content[at:]; native.Uint16(page[8:]) {
+		case metaPage:
+			spans = append(spans, [2]int{at, at + pageHeaderSize + 8})
+		case branchPage:
+			second := page[pageHeaderSize+elementSize:]
+			key := at + pageHeaderSize + elementSize + int(native.Uint32(second))
+			spans = append(spans, [2]int{key, key + int(native.Uint32(second[4:]))})
+		}
+	}
+	if len(spans) != 3 {
+		t.Fatalf("found %v, want two meta pages and a branch", spans)
+	}
+	for _, span := range spans {
+		for bit := 8 * span[0]; bit < 8*span[1]; bit++ {
+			flip(t, db.path, bit)
+			wantError(t, db.Save(t.Context(), io.Discard), "checksum")
+			flip(t, db.path, bit)
+		}
+	}
+}
+
 func TestFlippedBitInAReceivedFileIsNoticed(t *testing.T) {
 	dir, body := t.TempDir(), readFile(t, writeDB(t, state(t, "3.7.0", 40, 500)))
 	err := ReceiveDB(t.Context(), dir, bytes.NewReader(body), func(db *DB) error {
@@ -71,10 +98,12 @@ func TestFlippedBitInAReceivedFileIsNoticed(t *testing.T) {
 	}
 }
 
-// The auth revision that WriteDB supplies must not count if a later chunk brings the state's own.
-func TestStateOfSeveralChunksIsSent(t *testing.T) {
-	large := wire.Row{Bucket: wire.BucketLease, Key: wire.Uint64(1), Value: make([]byte, chunkSize)}
-	db := written(t, append([]wire.Row{large}, state(t, "3.7.0", 3, 10)...))
+func TestSoundStateOfSeveralChunksIsSent(t *testing.T) {
+	var rows []wire.Row
+	for i := range uint64(6000) { // falling, so that every branch's first key changes; the auth revision comes in a later chunk
+		rows = append(rows, wire.Row{Bucket: wire.BucketLease, Key: wire.Uint64(6000 - i), Value: make([]byte, 2000)})
+	}
+	db := written(t, append(rows, state(t, "3.7.0", 1500, 9000)...))
 	must(t, db.Save(t.Context(), io.Discard))
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()

@@ -56,7 +56,7 @@ func (c *Config) RequestTimeout() time.Duration { return 5*time.Second + 2*c.Ele
 type Network interface {
 	// Send must not block.
 	Send(*raftpb.Message)
-	// SendSnapshot sends a MsgSnap with the database file at path, and returns when it has arrived.
+	// SendSnapshot sends a MsgSnap with its database file, and returns when it has arrived.
 	SendSnapshot(ctx context.Context, m *raftpb.Message, body io.Reader) error
 }
 

@@ -9,11 +9,11 @@ import (
 	"time"
 )
 
-// writeHistory puts k at revision 2, and then more than the state store's cache holds.
+// writeHistory puts k0 at revision 2, and then more than the state store's cache holds.
 // The first values are small, since Pebble takes seconds to diagnose a large block.
 func (m *member) writeHistory() {
 	for range 50 {
-		check(m.t, m.put("k", 1<<10))
+		m.load("k", 1, 1<<10)
 	}
 	m.load("z", 24, 500<<10)
 }
@@ -66,7 +66,7 @@ func TestScrubRunsByItself(t *testing.T) {
 
 func TestDamageUnderARunningMemberIsNeverServed(t *testing.T) {
 	t.Parallel()
-	for _, call := range []string{`Range key:"k" revision:2`, `Snapshot`, `Watch create_request:{key:"k" start_revision:2}`} {
+	for _, call := range []string{`Range key:"k0" revision:2`, `Snapshot`, `Watch create_request:{key:"k0" start_revision:2}`} {
 		t.Run(strings.Fields(call)[0], func(t *testing.T) {
 			m := startOne(t)
 			m.writeHistory()
@@ -98,7 +98,7 @@ func TestDamageUnderARunningMemberIsNeverReplicated(t *testing.T) {
 	damaged.damageState()
 	away.start()
 	away.awaitLog("installed a snapshot")
-	away.expect(`Range key:"k" revision:2`, strings.Repeat("v", 1<<10))
+	away.expect(`Range key:"k0" revision:2`, strings.Repeat("v", 1<<10))
 	expectSameData(append(sound, away))
 	if damaged.Err() == nil { // a busy machine has moved the lead
 		damaged.call("Snapshot")
