@@ -18,7 +18,7 @@ import (
 
 func main() {
 	// A member's flags follow etcd's syntax and not cobra's, so they never reach cobra.
-	if len(os.Args) == 1 || strings.HasPrefix(os.Args[1], "-") {
+	if len(os.Args) == 1 || os.Args[1] == "" || strings.HasPrefix(os.Args[1], "-") {
 		os.Exit(serve(os.Args[1:]))
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
