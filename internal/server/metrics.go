@@ -16,7 +16,7 @@ import (
 // registerMetrics shows the member's state, under etcd's names where it has them. Every value is read from memory.
 func (s *Server) registerMetrics() {
 	r, factory := s.replica, promauto.With(s.registry)
-	s.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), clusterVersion{s})
+	s.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), clusterVersion{s}, certificates{s})
 	gauge := func(name, help string, value func() int64) {
 		factory.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
 	}

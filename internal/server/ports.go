@@ -81,6 +81,7 @@ func (s *Server) openPorts() error {
 	p.members.Store(s.replica)
 	site := web.New(web.Config{
 		Probed: probes{s}, Versions: s.versions, ReadTimeout: s.replica.RequestTimeout(), Registerer: s.registry, Gatherer: s.registry, Log: s.log,
+		Certificates: certificates{s}.check(),
 	})
 	clientHandler, err := s.clientHandler(site)
 	if err != nil {

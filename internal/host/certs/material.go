@@ -56,8 +56,10 @@ type material struct {
 	serving  *tls.Certificate
 	dialling *tls.Certificate
 	pool     *x509.CertPool
-	lastCA   *x509.Certificate   // the one in pool that expires last
-	revoked  map[string][]string // the issuers of each revoked serial number, in hex
+	cas      []*x509.Certificate     // those in pool
+	lastCA   *x509.Certificate       // the one in pool that expires last
+	deciding [uses]*x509.Certificate // see findDeciding
+	revoked  map[string][]string     // the issuers of each revoked serial number, in hex
 }
 
 // updated returns m with each part replaced for which found holds a good
@@ -76,6 +78,7 @@ func (m material) updated(s Settings, found files, now time.Time) (material, err
 			crlErr = fmt.Errorf("revocation list %s: %w; it must be a CRL in DER or PEM form", s.CRLFile, crlErr)
 		}
 	}
+	m.findDeciding()
 	return m, errors.Join(servingErr, diallingErr, caErr, crlErr)
 }
 
@@ -114,7 +117,7 @@ func (m *material) setCAs(data []byte) error {
 	for _, ca := range cas {
 		m.pool.AddCert(ca)
 	}
-	m.lastCA = slices.MaxFunc(cas, byExpiry)
+	m.cas, m.lastCA = cas, slices.MaxFunc(cas, byExpiry)
 	return nil
 }
 

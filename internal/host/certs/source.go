@@ -47,6 +47,7 @@ type Source struct {
 	parseErr   error // what was wrong with seen
 	complaint  string
 	complained time.Time
+	warned     [uses]warning
 }
 
 // Open loads the files that s names and rereads them every second until Close.
@@ -114,6 +115,7 @@ func load(s Settings, auto Auto, log *slog.Logger, now time.Time) (*Source, erro
 	src.seen = found
 	src.current.Store(&m)
 	src.complain(m.checkDates(src.settings, now), now)
+	src.warnAhead(now)
 	return src, nil
 }
 
@@ -136,7 +138,8 @@ func (s *Source) reload(now time.Time) {
 	if err != nil {
 		err = fmt.Errorf("still using the last good version: %w", err)
 	}
-	s.complain(errors.Join(err, s.current.Load().checkDates(s.settings, now)), now)
+	s.complain(errors.Join(err, s.CheckDates(now)), now)
+	s.warnAhead(now)
 }
 
 // complain logs a problem when it appears, and now and then while it lasts.

@@ -66,18 +66,19 @@ func newHealth(member Probed, timeout time.Duration, reg prometheus.Registerer, 
 	}
 }
 
-func (h *health) install(mux *http.ServeMux) {
+func (h *health) install(mux *http.ServeMux, certificates func() error) {
 	mux.Handle("/health", getOnly(h.serveHealth))
 	local := check{"serializable_read", func(ctx context.Context) error { return h.read(ctx, true) }}
-	for probe, checks := range map[string][]check{
-		"livez": {local},
-		"readyz": {
-			{"data_corruption", h.notCorrupt},
-			local,
-			{"linearizable_read", func(ctx context.Context) error { return h.read(ctx, false) }},
-			{"non_learner", h.notLearner},
-		},
-	} {
+	readiness := []check{
+		{"data_corruption", h.notCorrupt},
+		local,
+		{"linearizable_read", func(ctx context.Context) error { return h.read(ctx, false) }},
+		{"non_learner", h.notLearner},
+	}
+	if certificates != nil { // never a check of liveness, since a restart renews nothing
+		readiness = append(readiness, check{"certificates", func(context.Context) error { return certificates() }})
+	}
+	for probe, checks := range map[string][]check{"livez": {local}, "readyz": readiness} {
 		mux.Handle("/"+probe, getOnly(func(w http.ResponseWriter, r *http.Request) {
 			excluded := r.URL.Query()["exclude"]
 			h.serveProbe(w, r, probe, slices.DeleteFunc(slices.Clone(checks), func(c check) bool {

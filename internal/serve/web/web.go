@@ -28,6 +28,9 @@ type Config struct {
 	Registerer  prometheus.Registerer   // takes the counts of probes and scrapes
 	Gatherer    prometheus.Gatherer     // is served at /metrics
 	Log         *slog.Logger
+
+	// Certificates says why the member's certificates are of no use now. It is nil without TLS.
+	Certificates func() error
 }
 
 // ClientConfig is what only the client port needs.
@@ -54,7 +57,7 @@ type Site struct {
 // New registers the site's metrics and returns it.
 func New(cfg Config) *Site {
 	mux := http.NewServeMux()
-	newHealth(cfg.Probed, cfg.ReadTimeout, cfg.Registerer, cfg.Log).install(mux)
+	newHealth(cfg.Probed, cfg.ReadTimeout, cfg.Registerer, cfg.Log).install(mux, cfg.Certificates)
 	mux.Handle("/version", getOnly(func(w http.ResponseWriter, _ *http.Request) {
 		writeJSON(w, http.StatusOK, cfg.Versions())
 	}))
