@@ -18,7 +18,7 @@ func (s *Server) assembleServices() (err error) {
 		Pool: s.pool, Readers: 8,
 	})
 	s.api, err = api.New(api.Config{
-		Replica: s.replica, Member: s.member, Watches: s.watches, OutOfRoom: s.resources.outOfRoom, Warnings: func() []string { return append(s.warnings(), s.backupWarnings()...) },
+		Replica: s.replica, Member: s.member, Watches: s.watches, OutOfRoom: s.resources.outOfRoom, Describe: s.describe,
 		QuotaBytes: cfg.Limits.QuotaBytes, DiskRoom: s.resources.diskRoom, Memory: s.options.Memory, Pool: s.pool,
 		RequestBytesMax: cfg.Limits.MaxRequestBytes, TxnOpsMax: cfg.Limits.MaxTxnOps, StreamsMax: s.streams(),
 		BcryptCost: cfg.Auth.BcryptCost, CertNamesUser: cfg.ClientTLS.ClientCertAuth,

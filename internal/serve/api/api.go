@@ -42,8 +42,8 @@ type Config struct {
 	// OutOfRoom reports whether this member's own disk is too full for the store to grow, and DiskRoom how much more fits.
 	OutOfRoom func() bool
 	DiskRoom  func() int64
-	// Warnings returns what plinth top tells the operator to mend.
-	Warnings func() []string
+	// Describe adds to a report for plinth top what the services cannot know.
+	Describe func(*usagepb.ReportResponse)
 	Memory   memory.Limit
 	Pool     *memory.Pool
 

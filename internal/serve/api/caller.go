@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"crypto/x509"
 
 	"github.com/plinthdb/plinth/internal/format/raftlog"
 
@@ -79,11 +80,19 @@ func (s *Server) userWithoutToken(ctx context.Context) string {
 		return firstValue(ctx, carriedUser)
 	}
 	if p, ok := peer.FromContext(ctx); ok && s.config.CertNamesUser {
-		if info, ok := p.AuthInfo.(credentials.TLSInfo); ok && len(info.State.VerifiedChains) > 0 {
-			return info.State.VerifiedChains[0][0].Subject.CommonName
+		if cert := certificateOf(p); cert != nil {
+			return cert.Subject.CommonName
 		}
 	}
 	return ""
+}
+
+// certificateOf returns the certificate that a client has proved to be its own, or nil.
+func certificateOf(p *peer.Peer) *x509.Certificate {
+	if info, ok := p.AuthInfo.(credentials.TLSInfo); ok && len(info.State.VerifiedChains) > 0 {
+		return info.State.VerifiedChains[0][0]
+	}
+	return nil
 }
 
 // carryCaller returns a context in which a recipe's own calls are made as its caller.

@@ -69,12 +69,12 @@ func (i interceptor) unary(m *method) grpc.UnaryServerInterceptor {
 		m.counts.Started()
 		m.counts.Received()
 		if ctx, err = i.admit(ctx, m.rule, request.(proto.Message)); err == nil {
-			countUsage(&i.usage, request)
 			if m.waits {
 				response, err = i.handleWaiting(ctx, m, request, handle)
 			} else {
 				response, err = handle(ctx, request)
 			}
+			i.countUsage(ctx, request, response)
 		}
 		if err = i.clientError(err); err == nil {
 			m.counts.Sent()

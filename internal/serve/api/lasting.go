@@ -198,6 +198,7 @@ func (s *supervisedStream) SendMsg(m any) error {
 		return err
 	}
 	s.call.method.counts.Sent()
+	s.call.server.countUsage(s.ctx, nil, m)
 	return s.ServerStream.SendMsg(m)
 }
 
@@ -206,7 +207,7 @@ func (s *supervisedStream) RecvMsg(m any) error {
 		return err
 	}
 	s.call.method.counts.Received()
-	countUsage(&s.call.server.usage, m)
+	s.call.server.countUsage(s.ctx, m, nil)
 	if r, ok := m.(*pb.RangeRequest); ok {
 		s.call.reads.Store(r)
 	}

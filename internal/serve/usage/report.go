@@ -12,7 +12,7 @@ import (
 
 // Keys is a view of the store.
 type Keys interface {
-	Ascend(from string, visit func(key string, bytes int) bool)
+	Sizes(prefix string, visit func(key string, current, history int64))
 }
 
 // Watchers is the open watches.
@@ -29,73 +29,89 @@ func (t table) row(prefix string) *usagepb.Prefix {
 	return t[prefix]
 }
 
-// Report returns the figures by prefix, and has requests counted for the next Linger.
+// Report returns the figures within a valid scope, and has its requests counted for the next Linger.
 // A watcher belongs to the prefix of its first key.
-func (m *Meter) Report(keys Keys, watchers Watchers) *usagepb.ReportResponse {
+func (m *Meter) Report(scope Scope, keys Keys, watchers Watchers) *usagepb.ReportResponse {
 	m.reporting.Lock()
 	defer m.reporting.Unlock()
-	report, busy := m.requests()
-	limit := len(busy) + prefixesMax
+	report, busy := m.requests(scope)
+	limit := len(busy) + namesMax
 	watchers.Spans(func(span keyspace.Span) {
-		if prefix := span.From[:prefixLen(span.From)]; len(busy) < limit || busy[prefix] != nil {
-			busy.row(prefix).Watchers++
-		} else {
+		switch end, within := groupLen(scope, span.From); {
+		case !within:
+		case len(busy) < limit || busy[span.From[:end]] != nil:
+			busy.row(span.From[:end]).Watchers++
+		default:
 			report.Other.Watchers++
 		}
 	})
 
 	idle := table{}
 	var row *usagepb.Prefix // of the last key
-	keys.Ascend("", func(key string, bytes int) bool {
-		if prefix := key[:prefixLen(key)]; row == nil || prefix != string(row.Name) {
-			if len(idle) == 2*prefixesMax {
+	keys.Sizes(scope.Prefix, func(key string, current, history int64) {
+		if end, _ := groupLen(scope, key); row == nil || key[:end] != string(row.Name) {
+			if len(idle) == 2*namesMax {
 				idle.keepLargest(report.Other)
 			}
-			row = busy[prefix]
+			row = busy[key[:end]]
 			if row == nil {
-				row = idle.row(prefix)
+				row = idle.row(key[:end])
 			}
 		}
-		row.Keys++
-		row.Bytes += int64(bytes)
-		return true
+		if current > 0 {
+			row.Keys++
+		}
+		row.Bytes += current
+		row.HistoryBytes += history
 	})
 	idle.keepLargest(report.Other)
 	report.Prefixes = slices.AppendSeq(slices.Collect(maps.Values(busy)), maps.Values(idle))
 	return report
 }
 
-// keepLargest moves all but the prefixesMax largest rows into other.
+// keepLargest moves all but the namesMax largest rows into other.
 func (t table) keepLargest(other *usagepb.Prefix) {
-	rows := slices.SortedFunc(maps.Values(t), func(a, b *usagepb.Prefix) int { return cmp.Compare(b.Bytes, a.Bytes) })
-	for _, row := range rows[min(len(rows), prefixesMax):] {
+	rows := slices.SortedFunc(maps.Values(t), func(a, b *usagepb.Prefix) int {
+		return cmp.Compare(b.Bytes+b.HistoryBytes, a.Bytes+a.HistoryBytes)
+	})
+	for _, row := range rows[min(len(rows), namesMax):] {
 		other.Keys += row.Keys
 		other.Bytes += row.Bytes
+		other.HistoryBytes += row.HistoryBytes
 		delete(t, string(row.Name))
 	}
 }
 
-func (m *Meter) requests() (*usagepb.ReportResponse, table) {
+func (m *Meter) requests(scope Scope) (*usagepb.ReportResponse, table) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.expiry == nil {
-		m.expiry = time.AfterFunc(Linger, m.expire)
-	}
-	m.expiry.Reset(Linger)
-	if m.counts == nil {
-		m.beginEpochLocked()
-	}
-	rows := table{}
-	for prefix, c := range m.counts {
+	now := time.Now()
+	t, rows := m.renewLocked(scope, now), table{}
+	for prefix, load := range t.prefixes {
 		row := rows.row(prefix)
-		row.Reads, row.Writes = c.reads, c.writes
+		row.Reads, row.Writes = load.Reads, load.Writes
 	}
 	report := &usagepb.ReportResponse{
-		Epoch: m.epoch.UnixNano(), CountedNanos: int64(time.Since(m.epoch)),
-		Other: &usagepb.Prefix{Reads: m.other.reads, Writes: m.other.writes},
+		Epoch: t.epoch.UnixNano(), CountedNanos: int64(now.Sub(t.epoch)), Depth: uint32(scope.Depth),
+		Other:        &usagepb.Prefix{Reads: t.otherPrefixes.Reads, Writes: t.otherPrefixes.Writes},
+		OtherClients: clientRow(Client{}, &t.otherClients),
 	}
-	if len(m.counts) == prefixesMax { // start afresh, so that a busy prefix that came too late gets a place
-		m.beginEpochLocked()
+	for client, load := range t.clients {
+		report.Clients = append(report.Clients, clientRow(client, load))
+	}
+	if len(t.prefixes) == namesMax || len(t.clients) == namesMax { // start afresh, so that a busy one that came too late gets a place
+		*t = *newTally(scope, now)
 	}
 	return report, rows
+}
+
+func clientRow(c Client, load *Load) *usagepb.Client {
+	row := &usagepb.Client{
+		User: []byte(c.User), Certificate: []byte(c.Certificate),
+		Reads: load.Reads, Writes: load.Writes, Others: load.Others, PutBytes: load.PutBytes, SentBytes: load.SentBytes,
+	}
+	if c.Address.IsValid() {
+		row.Address = c.Address.String()
+	}
+	return row
 }

@@ -1,156 +1,121 @@
-// Package usage owns the figures by key prefix that plinth top shows: keys, bytes, watchers, reads
-// and writes. Its memory is bounded, and it counts requests only while someone is looking.
+// Package usage owns the figures that plinth top shows, by key prefix and by client. Its memory is
+// bounded, and it counts requests only while someone is looking.
 package usage
 
 import (
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-
-	"github.com/plinthdb/plinth/internal/format/keyspace"
 )
 
 const (
 	// Linger is for how long requests are counted after a report.
 	Linger = time.Minute
-	// prefixesMax bounds the prefixes that are named for their requests, and likewise for their watchers and their size.
-	prefixesMax    = 1024
-	prefixBytesMax = 128
-	registry       = "/registry/"
+	// namesMax bounds the clients that are named, and the prefixes: once for their requests, once for their watchers and once for their size.
+	namesMax = 1024
+	// scopesMax bounds the scopes that are counted at once, since each costs every request two lookups.
+	scopesMax = 4
 )
 
-// prefixLen returns the length of the prefix under which a key is counted: its first directory or,
-// for a Kubernetes object, its resource's directory. A key in no directory has the empty prefix.
-func prefixLen[Key string | []byte](key Key) int {
-	key = key[:min(len(key), prefixBytesMax)]
-	// descend returns the end of the directory that starts at from, or from if there is none.
-	descend := func(from int) int {
-		for i := from; i < len(key); i++ {
-			if key[i] == '/' {
-				return i + 1
-			}
-		}
-		return from
-	}
-	end := descend(0)
-	if end == len("/") {
-		end = descend(end)
-	}
-	if string(key[:end]) != registry {
-		return end
-	}
-	end = descend(end)
-	// An API group holds several resources, and so does services.
-	grouped := string(key[len(registry):end]) == "services/"
-	for i := len(registry); i < end && !grouped; i++ {
-		grouped = key[i] == '.'
-	}
-	if grouped {
-		return descend(end)
-	}
-	return end
-}
-
-// Resource names the Kubernetes resource that a prefix holds, as kubectl does, or returns "".
-func Resource(prefix string) string {
-	path, ok := strings.CutPrefix(prefix, registry)
-	if !ok {
-		return ""
-	}
-	first, second, _ := strings.Cut(strings.TrimSuffix(path, "/"), "/")
-	switch {
-	case first == "minions":
-		return "nodes"
-	case second == "", first == "services" && second == "specs":
-		return first
-	case first == "services":
-		return second
-	}
-	return second + "." + first
-}
-
-type requests struct{ reads, writes int64 }
-
 // A Meter counts one member's requests. The zero value is ready for use.
+//
+// Requests are grouped as they come, since a count for each key would have no bound. So each scope
+// that somebody is looking at has a tally of its own, and two operators do not disturb each other.
 type Meter struct {
 	on atomic.Bool // lets a request pass without the lock while nobody looks
 
-	mu     sync.Mutex
-	counts map[string]*requests // nil while off
-	other  requests
-	epoch  time.Time // when counts was made
-	expiry *time.Timer
+	mu      sync.Mutex
+	tallies []*tally // the one that was last reported comes last
+	expiry  *time.Timer
 
 	reporting sync.Mutex // so that reports, which visit every key, take one processor at most
 }
 
-// Read counts a request that reads from key onward.
-func (m *Meter) Read(key []byte) { m.count(key, requests{reads: 1}) }
+// A tally is the requests within one scope since its epoch.
+type tally struct {
+	scope           Scope
+	epoch, reported time.Time
 
-// Write counts a request that writes from key onward.
-func (m *Meter) Write(key []byte) { m.count(key, requests{writes: 1}) }
-
-// Txn counts a transaction once: under the first key that it may write, or else the first that it reads.
-func (m *Meter) Txn(r *pb.TxnRequest) {
-	if !m.on.Load() {
-		return
-	}
-	if key, writes := subject(r); writes {
-		m.Write(key)
-	} else {
-		m.Read(key)
-	}
+	prefixes                    map[string]*Load
+	clients                     map[Client]*Load
+	otherPrefixes, otherClients Load
 }
 
-func subject(r *pb.TxnRequest) (read []byte, writes bool) {
-	for op := range keyspace.Operations(r) {
-		switch op := op.Request.(type) {
-		case *pb.RequestOp_RequestPut:
-			return op.RequestPut.GetKey(), true
-		case *pb.RequestOp_RequestDeleteRange:
-			return op.RequestDeleteRange.GetKey(), true
-		case *pb.RequestOp_RequestRange:
-			if read == nil {
-				read = op.RequestRange.GetKey()
-			}
-		}
-	}
-	if read == nil && len(r.Compare) > 0 {
-		read = r.Compare[0].Key
-	}
-	return read, false
+func newTally(scope Scope, now time.Time) *tally {
+	return &tally{scope: scope, epoch: now, reported: now, prefixes: map[string]*Load{}, clients: map[Client]*Load{}}
 }
 
-func (m *Meter) count(key []byte, add requests) {
-	if !m.on.Load() {
-		return
-	}
-	prefix := key[:prefixLen(key)]
+// Counting reports whether anybody is looking. If not, a caller can spare itself finding out what to count.
+func (m *Meter) Counting() bool { return m.on.Load() }
+
+// Count adds a client's load. One that neither reads nor writes has no key, and counts only in a scope of all keys.
+func (m *Meter) Count(client Client, key []byte, load Load) {
+	client.User, client.Certificate = clip(client.User), clip(client.Certificate)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	c := m.counts[string(prefix)]
-	if c == nil {
-		c = &m.other
-		if m.counts != nil && len(m.counts) < prefixesMax {
-			c = &requests{}
-			m.counts[string(prefix)] = c
+	for _, t := range m.tallies {
+		end, within := groupLen(t.scope, key)
+		if !within {
+			continue
+		}
+		t.ofClient(client).add(load)
+		if load.Reads+load.Writes > 0 {
+			t.ofPrefix(key[:end]).add(load)
 		}
 	}
-	c.reads += add.reads
-	c.writes += add.writes
 }
 
-func (m *Meter) beginEpochLocked() {
-	m.counts, m.other, m.epoch = map[string]*requests{}, requests{}, time.Now()
-	m.on.Store(true)
+func clip(name string) string { return name[:min(len(name), nameBytesMax)] }
+
+func (t *tally) ofPrefix(prefix []byte) *Load {
+	if load := t.prefixes[string(prefix)]; load != nil {
+		return load
+	} else if len(t.prefixes) == namesMax {
+		return &t.otherPrefixes
+	}
+	load := &Load{}
+	t.prefixes[string(prefix)] = load
+	return load
+}
+
+func (t *tally) ofClient(c Client) *Load {
+	if load := t.clients[c]; load != nil {
+		return load
+	} else if len(t.clients) == namesMax {
+		return &t.otherClients
+	}
+	load := &Load{}
+	// The copies let go of whatever the names were cut from.
+	t.clients[Client{strings.Clone(c.User), strings.Clone(c.Certificate), c.Address}] = load
+	return load
+}
+
+// renewLocked returns the tally of a scope, and has it kept for the next Linger. With too many
+// scopes the one that was reported longest ago ends, so a forgotten view never shuts out a new one.
+func (m *Meter) renewLocked(scope Scope, now time.Time) *tally {
+	t := newTally(scope, now)
+	if i := slices.IndexFunc(m.tallies, func(t *tally) bool { return t.scope == scope }); i >= 0 {
+		t = m.tallies[i]
+		m.tallies = slices.Delete(m.tallies, i, i+1)
+	} else if len(m.tallies) == scopesMax {
+		m.tallies = slices.Delete(m.tallies, 0, 1)
+	}
+	t.reported, m.tallies = now, append(m.tallies, t)
+	if !m.on.Swap(true) {
+		m.expiry = time.AfterFunc(Linger, m.expire)
+	}
+	return t
 }
 
 func (m *Meter) expire() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.on.Store(false)
-	m.counts = nil
+	m.tallies = slices.DeleteFunc(m.tallies, func(t *tally) bool { return time.Since(t.reported) >= Linger })
+	if len(m.tallies) == 0 {
+		m.on.Store(false)
+		return
+	}
+	m.expiry.Reset(Linger - time.Since(m.tallies[0].reported))
 }

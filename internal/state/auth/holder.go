@@ -21,6 +21,9 @@ func (p *Policy) NamedHolder(user string) Holder {
 	return Holder{since: Identity{user, p.revision}, isUser: p.users[user] != nil}
 }
 
+// User returns the holder's name, or "" if it is anonymous.
+func (h Holder) User() string { return h.since.User }
+
 // Honor returns the holder's identity under p, or an error if its credential has ended.
 func (p *Policy) Honor(h Holder) (Identity, error) {
 	switch user := h.since.User; {

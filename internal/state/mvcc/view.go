@@ -89,13 +89,6 @@ type View struct {
 // Keys returns the number of keys that hold a value.
 func (v *View) Keys() int64 { return v.tree.Count(keyspace.Span{}, v.Rev) }
 
-// Ascend visits the keys from one onward with the size of each, in order, until visit returns false.
-func (v *View) Ascend(from string, visit func(key string, bytes int) bool) {
-	v.tree.Ascend(keyspace.Span{From: from}, v.Rev, func(c *index.Cell, version *index.Version) bool {
-		return visit(c.Key, version.Size())
-	})
-}
-
 // A Reader answers questions about the keys, from any goroutine. It cannot change them.
 //
 // It takes no lock: each call loads the last published View and works from that. A View does not

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -18,19 +17,23 @@ import (
 
 // A sample is what one endpoint said in one round.
 type sample struct {
-	endpoint string
-	name     string
-	status   *pb.StatusResponse      // nil if it did not answer
-	usage    *usagepb.ReportResponse // nil for etcd, and with err
-	before   *usagepb.ReportResponse // from the round before, or nil
-	err      error
+	endpoint  string
+	name      string
+	status    *pb.StatusResponse      // nil if it did not answer
+	usage     *usagepb.ReportResponse // nil for etcd, and with err
+	before    *usagepb.ReportResponse // from the round before, or nil
+	err       error
+	repairing string // the kind of repair that keeps it from answering, or ""
 }
+
+// detailed reports whether the member is of a release that knows scopes, clients and history.
+func (s sample) detailed() bool { return s.usage.GetDepth() > 0 }
 
 // A poller has a connection to each endpoint, and that endpoint's last sample.
 type poller struct {
 	conns   []*grpc.ClientConn
 	samples []sample
-	timeout time.Duration
+	options Options
 }
 
 func connect(ctx context.Context, client *clientv3.Client, options Options) (*poller, error) {
@@ -49,7 +52,7 @@ func connect(ctx context.Context, client *clientv3.Client, options Options) (*po
 			}
 		}
 	}
-	p := &poller{timeout: options.Timeout}
+	p := &poller{options: options}
 	for _, endpoint := range endpoints {
 		conn, err := client.Dial(endpoint)
 		if err != nil {
@@ -68,22 +71,28 @@ func (p *poller) close() {
 }
 
 func (p *poller) poll(ctx context.Context) view {
-	ctx, cancel := context.WithTimeout(ctx, p.timeout)
-	defer cancel()
 	var calls sync.WaitGroup
 	for i, conn := range p.conns {
-		calls.Go(func() { p.samples[i].renew(ctx, conn) })
+		calls.Go(func() {
+			s := &p.samples[i]
+			if s.renew(ctx, conn, p.options); s.status == nil {
+				s.repairing = repairAt(ctx, s.endpoint, p.options)
+			}
+		})
 	}
 	calls.Wait()
-	return newView(p.samples)
+	return newView(p.samples, p.options.Scope)
 }
 
-func (s *sample) renew(ctx context.Context, conn *grpc.ClientConn) {
-	s.before, s.usage = s.usage, nil
+func (s *sample) renew(ctx context.Context, conn *grpc.ClientConn, options Options) {
+	ctx, cancel := context.WithTimeout(ctx, options.Timeout)
+	defer cancel()
+	s.before, s.usage, s.repairing = s.usage, nil, ""
 	if s.status, s.err = pb.NewMaintenanceClient(conn).Status(ctx, &pb.StatusRequest{}); s.err != nil {
 		return
 	}
-	if s.usage, s.err = usagepb.NewUsageClient(conn).Report(ctx, &usagepb.ReportRequest{}); status.Code(s.err) == codes.Unimplemented {
+	request := &usagepb.ReportRequest{Prefix: []byte(options.Scope.Prefix), Depth: uint32(options.Scope.Depth)}
+	if s.usage, s.err = usagepb.NewUsageClient(conn).Report(ctx, request); status.Code(s.err) == codes.Unimplemented {
 		s.err = nil
 	}
 	if s.name == "" && !s.status.IsLearner { // a learner does not list members, and is shown by its ID

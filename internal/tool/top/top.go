@@ -3,6 +3,7 @@ package top
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -22,9 +23,12 @@ import (
 type Options struct {
 	Cluster  bool // ask every member, and not only the client's endpoints
 	Format   string
-	Sort     string
+	Sort     string // "" leaves it to the state of the store
+	Scope    usage.Scope
+	Clients  int // how many the text shows
 	Interval time.Duration
 	Timeout  time.Duration // of one round of calls
+	TLS      *tls.Config   // the client's, or nil
 }
 
 const intervalMin, intervalMax = 100 * time.Millisecond, usage.Linger / 2
@@ -34,10 +38,15 @@ func Run(ctx context.Context, client *clientv3.Client, options Options, stdin *o
 	switch {
 	case options.Format != "text" && options.Format != "json":
 		return fmt.Errorf("unknown --format %q: use text or json", options.Format)
-	case !slices.ContainsFunc(orders, func(o order) bool { return o.name == options.Sort }):
-		return fmt.Errorf("unknown --sort %q: use requests, reads, writes, keys, bytes or watchers", options.Sort)
+	case options.Sort != "" && !slices.ContainsFunc(orders, func(o order) bool { return o.name == options.Sort }):
+		return fmt.Errorf("unknown --sort %q: use requests, reads, writes, keys, bytes, history, watchers or sent", options.Sort)
 	case options.Interval < intervalMin || options.Interval > intervalMax:
 		return fmt.Errorf("--interval must be from %v to %v", intervalMin, intervalMax)
+	case options.Clients < 0:
+		return errors.New("--clients must not be negative")
+	}
+	if err := options.Scope.Validate(); err != nil {
+		return err
 	}
 	p, err := connect(ctx, client, options)
 	if err != nil {
@@ -61,7 +70,7 @@ func Run(ctx context.Context, client *clientv3.Client, options Options, stdin *o
 	if v.sort(options.Sort); options.Format == "json" {
 		return json.NewEncoder(stdout).Encode(v)
 	}
-	_, err = io.WriteString(stdout, v.text())
+	_, err = io.WriteString(stdout, v.text(options.Clients))
 	return err
 }
 
@@ -98,8 +107,7 @@ func live(ctx context.Context, p *poller, v view, options Options, stdin, screen
 		if err != nil {
 			return err
 		}
-		v.sort(options.Sort)
-		lines := strings.Split("By "+options.Sort+". Sort: [a]ll requests [r]eads [w]rites [k]eys [b]ytes wa[t]chers. [q]uit\n\n"+v.text(), "\n")
+		lines := strings.Split("By "+v.sort(options.Sort)+". "+keysHelp+"\n\n"+v.text(options.Clients), "\n")
 		if height > 1 { // a serial line may not know its size
 			lines = lines[:min(len(lines), height-1)]
 		}

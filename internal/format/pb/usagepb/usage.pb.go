@@ -22,7 +22,11 @@ const (
 )
 
 type ReportRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only keys that begin with this are counted.
+	Prefix []byte `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	// How many directories below the prefix a name goes. Zero means one.
+	Depth         uint32 `protobuf:"varint,2,opt,name=depth,proto3" json:"depth,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -57,6 +61,20 @@ func (*ReportRequest) Descriptor() ([]byte, []int) {
 	return file_internal_format_pb_usagepb_usage_proto_rawDescGZIP(), []int{0}
 }
 
+func (x *ReportRequest) GetPrefix() []byte {
+	if x != nil {
+		return x.Prefix
+	}
+	return nil
+}
+
+func (x *ReportRequest) GetDepth() uint32 {
+	if x != nil {
+		return x.Depth
+	}
+	return 0
+}
+
 type ReportResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Counts can be subtracted only between reports with the same epoch.
@@ -71,7 +89,19 @@ type ReportResponse struct {
 	// The sum of the prefixes that there was no room to name.
 	Other *Prefix `protobuf:"bytes,7,opt,name=other,proto3" json:"other,omitempty"`
 	// What the operator should mend in the member's settings, in whole sentences.
-	Warnings      []string `protobuf:"bytes,8,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	Warnings []string `protobuf:"bytes,8,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	// The depth that was used. It is zero from a release that knows no field from here on, nor the request's, nor history_bytes.
+	Depth   uint32    `protobuf:"varint,9,opt,name=depth,proto3" json:"depth,omitempty"`
+	Clients []*Client `protobuf:"bytes,10,rep,name=clients,proto3" json:"clients,omitempty"`
+	// The sum of the clients that there was no room to name.
+	OtherClients *Client `protobuf:"bytes,11,opt,name=other_clients,json=otherClients,proto3" json:"other_clients,omitempty"`
+	// Absent if the member has no backup URL.
+	Backup *Backup `protobuf:"bytes,12,opt,name=backup,proto3" json:"backup,omitempty"`
+	// The cluster as this member knows it. The history's ID is zero if it is not known.
+	HistoryId uint64   `protobuf:"varint,13,opt,name=history_id,json=historyId,proto3" json:"history_id,omitempty"`
+	MemberIds []uint64 `protobuf:"varint,14,rep,packed,name=member_ids,json=memberIds,proto3" json:"member_ids,omitempty"`
+	// One for each kind of repair that the member has made of itself.
+	Repairs       []*Repairs `protobuf:"bytes,15,rep,name=repairs,proto3" json:"repairs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -162,14 +192,65 @@ func (x *ReportResponse) GetWarnings() []string {
 	return nil
 }
 
+func (x *ReportResponse) GetDepth() uint32 {
+	if x != nil {
+		return x.Depth
+	}
+	return 0
+}
+
+func (x *ReportResponse) GetClients() []*Client {
+	if x != nil {
+		return x.Clients
+	}
+	return nil
+}
+
+func (x *ReportResponse) GetOtherClients() *Client {
+	if x != nil {
+		return x.OtherClients
+	}
+	return nil
+}
+
+func (x *ReportResponse) GetBackup() *Backup {
+	if x != nil {
+		return x.Backup
+	}
+	return nil
+}
+
+func (x *ReportResponse) GetHistoryId() uint64 {
+	if x != nil {
+		return x.HistoryId
+	}
+	return 0
+}
+
+func (x *ReportResponse) GetMemberIds() []uint64 {
+	if x != nil {
+		return x.MemberIds
+	}
+	return nil
+}
+
+func (x *ReportResponse) GetRepairs() []*Repairs {
+	if x != nil {
+		return x.Repairs
+	}
+	return nil
+}
+
 type Prefix struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Keys          int64                  `protobuf:"varint,2,opt,name=keys,proto3" json:"keys,omitempty"`
-	Bytes         int64                  `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
-	Watchers      int64                  `protobuf:"varint,4,opt,name=watchers,proto3" json:"watchers,omitempty"`
-	Reads         int64                  `protobuf:"varint,5,opt,name=reads,proto3" json:"reads,omitempty"`
-	Writes        int64                  `protobuf:"varint,6,opt,name=writes,proto3" json:"writes,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Name     []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Keys     int64                  `protobuf:"varint,2,opt,name=keys,proto3" json:"keys,omitempty"`
+	Bytes    int64                  `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	Watchers int64                  `protobuf:"varint,4,opt,name=watchers,proto3" json:"watchers,omitempty"`
+	Reads    int64                  `protobuf:"varint,5,opt,name=reads,proto3" json:"reads,omitempty"`
+	Writes   int64                  `protobuf:"varint,6,opt,name=writes,proto3" json:"writes,omitempty"`
+	// Earlier versions and deletes, which a compaction would free. The quota limits the sum of this and bytes.
+	HistoryBytes  int64 `protobuf:"varint,7,opt,name=history_bytes,json=historyBytes,proto3" json:"history_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -246,12 +327,240 @@ func (x *Prefix) GetWrites() int64 {
 	return 0
 }
 
+func (x *Prefix) GetHistoryBytes() int64 {
+	if x != nil {
+		return x.HistoryBytes
+	}
+	return 0
+}
+
+type Client struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// At most one of these is set.
+	User        []byte `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
+	Certificate []byte `protobuf:"bytes,2,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	// An IP address, or empty for a unix socket or the member itself.
+	Address string `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
+	Reads   int64  `protobuf:"varint,4,opt,name=reads,proto3" json:"reads,omitempty"`
+	Writes  int64  `protobuf:"varint,5,opt,name=writes,proto3" json:"writes,omitempty"`
+	// Requests that name no key to read or write.
+	Others int64 `protobuf:"varint,6,opt,name=others,proto3" json:"others,omitempty"`
+	// The keys and values in its puts.
+	PutBytes int64 `protobuf:"varint,7,opt,name=put_bytes,json=putBytes,proto3" json:"put_bytes,omitempty"`
+	// The answers about keys, and the watch events, that it was sent.
+	SentBytes     int64 `protobuf:"varint,8,opt,name=sent_bytes,json=sentBytes,proto3" json:"sent_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Client) Reset() {
+	*x = Client{}
+	mi := &file_internal_format_pb_usagepb_usage_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Client) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Client) ProtoMessage() {}
+
+func (x *Client) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_format_pb_usagepb_usage_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Client.ProtoReflect.Descriptor instead.
+func (*Client) Descriptor() ([]byte, []int) {
+	return file_internal_format_pb_usagepb_usage_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Client) GetUser() []byte {
+	if x != nil {
+		return x.User
+	}
+	return nil
+}
+
+func (x *Client) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
+	}
+	return nil
+}
+
+func (x *Client) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *Client) GetReads() int64 {
+	if x != nil {
+		return x.Reads
+	}
+	return 0
+}
+
+func (x *Client) GetWrites() int64 {
+	if x != nil {
+		return x.Writes
+	}
+	return 0
+}
+
+func (x *Client) GetOthers() int64 {
+	if x != nil {
+		return x.Others
+	}
+	return 0
+}
+
+func (x *Client) GetPutBytes() int64 {
+	if x != nil {
+		return x.PutBytes
+	}
+	return 0
+}
+
+func (x *Client) GetSentBytes() int64 {
+	if x != nil {
+		return x.SentBytes
+	}
+	return 0
+}
+
+type Backup struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The age of the oldest write that could not be restored.
+	UnsavedNanos int64 `protobuf:"varint,1,opt,name=unsaved_nanos,json=unsavedNanos,proto3" json:"unsaved_nanos,omitempty"`
+	// The member leaves the saving to another, and so does not know that age.
+	Standby       bool `protobuf:"varint,2,opt,name=standby,proto3" json:"standby,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Backup) Reset() {
+	*x = Backup{}
+	mi := &file_internal_format_pb_usagepb_usage_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Backup) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Backup) ProtoMessage() {}
+
+func (x *Backup) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_format_pb_usagepb_usage_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Backup.ProtoReflect.Descriptor instead.
+func (*Backup) Descriptor() ([]byte, []int) {
+	return file_internal_format_pb_usagepb_usage_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Backup) GetUnsavedNanos() int64 {
+	if x != nil {
+		return x.UnsavedNanos
+	}
+	return 0
+}
+
+func (x *Backup) GetStandby() bool {
+	if x != nil {
+		return x.Standby
+	}
+	return false
+}
+
+type Repairs struct {
+	state           protoimpl.MessageState `protogen:"open.v1"`
+	Kind            string                 `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
+	Count           int64                  `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
+	LastUnixSeconds int64                  `protobuf:"varint,3,opt,name=last_unix_seconds,json=lastUnixSeconds,proto3" json:"last_unix_seconds,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *Repairs) Reset() {
+	*x = Repairs{}
+	mi := &file_internal_format_pb_usagepb_usage_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Repairs) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Repairs) ProtoMessage() {}
+
+func (x *Repairs) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_format_pb_usagepb_usage_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Repairs.ProtoReflect.Descriptor instead.
+func (*Repairs) Descriptor() ([]byte, []int) {
+	return file_internal_format_pb_usagepb_usage_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Repairs) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *Repairs) GetCount() int64 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
+func (x *Repairs) GetLastUnixSeconds() int64 {
+	if x != nil {
+		return x.LastUnixSeconds
+	}
+	return 0
+}
+
 var File_internal_format_pb_usagepb_usage_proto protoreflect.FileDescriptor
 
 const file_internal_format_pb_usagepb_usage_proto_rawDesc = "" +
 	"\n" +
-	"&internal/format/pb/usagepb/usage.proto\x12\x06plinth\"\x0f\n" +
-	"\rReportRequest\"\x97\x02\n" +
+	"&internal/format/pb/usagepb/usage.proto\x12\x06plinth\"=\n" +
+	"\rReportRequest\x12\x16\n" +
+	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x14\n" +
+	"\x05depth\x18\x02 \x01(\rR\x05depth\"\x9d\x04\n" +
 	"\x0eReportResponse\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x03R\x05epoch\x12#\n" +
 	"\rcounted_nanos\x18\x02 \x01(\x03R\fcountedNanos\x12*\n" +
@@ -260,14 +569,42 @@ const file_internal_format_pb_usagepb_usage_proto_rawDesc = "" +
 	"\fsync_seconds\x18\x05 \x01(\x01R\vsyncSeconds\x12#\n" +
 	"\rbacklog_bytes\x18\x06 \x01(\x03R\fbacklogBytes\x12$\n" +
 	"\x05other\x18\a \x01(\v2\x0e.plinth.PrefixR\x05other\x12\x1a\n" +
-	"\bwarnings\x18\b \x03(\tR\bwarnings\"\x90\x01\n" +
+	"\bwarnings\x18\b \x03(\tR\bwarnings\x12\x14\n" +
+	"\x05depth\x18\t \x01(\rR\x05depth\x12(\n" +
+	"\aclients\x18\n" +
+	" \x03(\v2\x0e.plinth.ClientR\aclients\x123\n" +
+	"\rother_clients\x18\v \x01(\v2\x0e.plinth.ClientR\fotherClients\x12&\n" +
+	"\x06backup\x18\f \x01(\v2\x0e.plinth.BackupR\x06backup\x12\x1d\n" +
+	"\n" +
+	"history_id\x18\r \x01(\x04R\thistoryId\x12\x1d\n" +
+	"\n" +
+	"member_ids\x18\x0e \x03(\x04R\tmemberIds\x12)\n" +
+	"\arepairs\x18\x0f \x03(\v2\x0f.plinth.RepairsR\arepairs\"\xb5\x01\n" +
 	"\x06Prefix\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x12\x12\n" +
 	"\x04keys\x18\x02 \x01(\x03R\x04keys\x12\x14\n" +
 	"\x05bytes\x18\x03 \x01(\x03R\x05bytes\x12\x1a\n" +
 	"\bwatchers\x18\x04 \x01(\x03R\bwatchers\x12\x14\n" +
 	"\x05reads\x18\x05 \x01(\x03R\x05reads\x12\x16\n" +
-	"\x06writes\x18\x06 \x01(\x03R\x06writes2@\n" +
+	"\x06writes\x18\x06 \x01(\x03R\x06writes\x12#\n" +
+	"\rhistory_bytes\x18\a \x01(\x03R\fhistoryBytes\"\xda\x01\n" +
+	"\x06Client\x12\x12\n" +
+	"\x04user\x18\x01 \x01(\fR\x04user\x12 \n" +
+	"\vcertificate\x18\x02 \x01(\fR\vcertificate\x12\x18\n" +
+	"\aaddress\x18\x03 \x01(\tR\aaddress\x12\x14\n" +
+	"\x05reads\x18\x04 \x01(\x03R\x05reads\x12\x16\n" +
+	"\x06writes\x18\x05 \x01(\x03R\x06writes\x12\x16\n" +
+	"\x06others\x18\x06 \x01(\x03R\x06others\x12\x1b\n" +
+	"\tput_bytes\x18\a \x01(\x03R\bputBytes\x12\x1d\n" +
+	"\n" +
+	"sent_bytes\x18\b \x01(\x03R\tsentBytes\"G\n" +
+	"\x06Backup\x12#\n" +
+	"\runsaved_nanos\x18\x01 \x01(\x03R\funsavedNanos\x12\x18\n" +
+	"\astandby\x18\x02 \x01(\bR\astandby\"_\n" +
+	"\aRepairs\x12\x12\n" +
+	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x14\n" +
+	"\x05count\x18\x02 \x01(\x03R\x05count\x12*\n" +
+	"\x11last_unix_seconds\x18\x03 \x01(\x03R\x0flastUnixSeconds2@\n" +
 	"\x05Usage\x127\n" +
 	"\x06Report\x12\x15.plinth.ReportRequest\x1a\x16.plinth.ReportResponseB7Z5github.com/plinthdb/plinth/internal/format/pb/usagepbb\x06proto3"
 
@@ -283,22 +620,29 @@ func file_internal_format_pb_usagepb_usage_proto_rawDescGZIP() []byte {
 	return file_internal_format_pb_usagepb_usage_proto_rawDescData
 }
 
-var file_internal_format_pb_usagepb_usage_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_internal_format_pb_usagepb_usage_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_internal_format_pb_usagepb_usage_proto_goTypes = []any{
 	(*ReportRequest)(nil),  // 0: plinth.ReportRequest
 	(*ReportResponse)(nil), // 1: plinth.ReportResponse
 	(*Prefix)(nil),         // 2: plinth.Prefix
+	(*Client)(nil),         // 3: plinth.Client
+	(*Backup)(nil),         // 4: plinth.Backup
+	(*Repairs)(nil),        // 5: plinth.Repairs
 }
 var file_internal_format_pb_usagepb_usage_proto_depIdxs = []int32{
 	2, // 0: plinth.ReportResponse.prefixes:type_name -> plinth.Prefix
 	2, // 1: plinth.ReportResponse.other:type_name -> plinth.Prefix
-	0, // 2: plinth.Usage.Report:input_type -> plinth.ReportRequest
-	1, // 3: plinth.Usage.Report:output_type -> plinth.ReportResponse
-	3, // [3:4] is the sub-list for method output_type
-	2, // [2:3] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	3, // 2: plinth.ReportResponse.clients:type_name -> plinth.Client
+	3, // 3: plinth.ReportResponse.other_clients:type_name -> plinth.Client
+	4, // 4: plinth.ReportResponse.backup:type_name -> plinth.Backup
+	5, // 5: plinth.ReportResponse.repairs:type_name -> plinth.Repairs
+	0, // 6: plinth.Usage.Report:input_type -> plinth.ReportRequest
+	1, // 7: plinth.Usage.Report:output_type -> plinth.ReportResponse
+	7, // [7:8] is the sub-list for method output_type
+	6, // [6:7] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_internal_format_pb_usagepb_usage_proto_init() }
@@ -312,7 +656,7 @@ func file_internal_format_pb_usagepb_usage_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_format_pb_usagepb_usage_proto_rawDesc), len(file_internal_format_pb_usagepb_usage_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
