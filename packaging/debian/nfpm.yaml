@@ -16,6 +16,7 @@ contents:
   - {src: packaging/debian/plinth.service, dst: /lib/systemd/system/plinth.service, file_info: {mode: 0644}}
   - {src: packaging/debian/plinth.yaml, dst: /etc/plinth/plinth.yaml, type: config|noreplace, file_info: {mode: 0644}}
   - {src: packaging/prometheus/alerts.yaml, dst: /usr/share/plinth/alerts.yaml, file_info: {mode: 0644}}
+  - {src: packaging/grafana/plinth.json, dst: /usr/share/plinth/dashboard.json, file_info: {mode: 0644}}
   - {src: LICENSE, dst: /usr/share/doc/plinth/copyright, file_info: {mode: 0644}}
 scripts:
   postinstall: packaging/debian/postinst

@@ -69,3 +69,21 @@ groups:
         annotations:
           summary: History was compacted before the backup had it.
           description: The member takes a new base by itself. plinth backup list shows which moments cannot be restored.
+
+      # The share of its life keeps a short-lived certificate quiet while a tool renews it on time.
+      - alert: PlinthCertificateDue
+        expr: |
+          plinth_certificate_expiry_timestamp_seconds{self_renewing="false"} - time()
+            < clamp_max((plinth_certificate_expiry_timestamp_seconds - plinth_certificate_start_timestamp_seconds) / 5, 30 * 86400)
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate {{ $labels.file }} is due for renewal.
+          description: Replace the file, or run kubeadm certs renew all. The member picks it up without a restart.
+      - alert: PlinthCertificateExpiring
+        expr: |
+          plinth_certificate_expiry_timestamp_seconds{self_renewing="false"} - time()
+            < clamp_max((plinth_certificate_expiry_timestamp_seconds - plinth_certificate_start_timestamp_seconds) / 20, 7 * 86400)
+        labels: {severity: critical}
+        annotations:
+          summary: The certificate {{ $labels.file }} is about to expire, or has expired.
+          description: Once it has, connections that rely on it are refused, and the member is not ready. Replace the file now.

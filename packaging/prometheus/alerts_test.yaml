@@ -72,3 +72,26 @@ tests:
       - eval_time: 50m
         expr: count by (instance) (ALERTS{alertname=~"PlinthBackup.*", alertstate="firing"})
         exp_samples: [{labels: '{instance="a"}', value: 3}]
+
+  # Each certificate is given as it stands at the start. A year's is due 30 days before its end, and urgent at 7.
+  - interval: 1m
+    input_series:
+      # A year's, with 30 days and 10 minutes left.
+      - {series: 'plinth_certificate_start_timestamp_seconds{file="month", self_renewing="false"}', values: -28944000+0x60}
+      - {series: 'plinth_certificate_expiry_timestamp_seconds{file="month", self_renewing="false"}', values: 2592600+0x60}
+      # A year's, with 7 days and 10 minutes left.
+      - {series: 'plinth_certificate_start_timestamp_seconds{file="week", self_renewing="false"}', values: -30931200+0x60}
+      - {series: 'plinth_certificate_expiry_timestamp_seconds{file="week", self_renewing="false"}', values: 605400+0x60}
+      # A day's, with 8 hours left.
+      - {series: 'plinth_certificate_start_timestamp_seconds{file="day", self_renewing="false"}', values: -57600+0x60}
+      - {series: 'plinth_certificate_expiry_timestamp_seconds{file="day", self_renewing="false"}', values: 28800+0x60}
+      # One that the member renews itself.
+      - {series: 'plinth_certificate_start_timestamp_seconds{file="own", self_renewing="true"}', values: -31363200+0x60}
+      - {series: 'plinth_certificate_expiry_timestamp_seconds{file="own", self_renewing="true"}', values: 172800+0x60}
+    promql_expr_test:
+      - eval_time: 9m
+        expr: count by (file) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{file="week"}', value: 1}]
+      - eval_time: 20m
+        expr: count by (file) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{file="month"}', value: 1}, {labels: '{file="week"}', value: 2}]
