@@ -78,11 +78,14 @@ func podKey(i int) []byte {
 	return fmt.Appendf(nil, "%snamespace-%03d/pod-%08x", podsFrom, i%200, uint32(i)*2654435761)
 }
 
-// loadPods writes n keys, up to a hundred to a transaction, and returns the last revision.
+// loadBatch is how many keys a load puts in one transaction.
+func loadBatch() int { return max(1, min(100, (1<<20)/(*valueSize+1))) }
+
+// loadPods writes n keys, and returns the last revision.
 func loadPods(b *testing.B, m *harness.Member, n int) int64 {
 	var next atomic.Int64
 	var loaders errgroup.Group
-	batch := max(1, min(100, (1<<20)/(*valueSize+1)))
+	batch := loadBatch()
 	for range 8 {
 		loaders.Go(func() error {
 			for {
