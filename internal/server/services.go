@@ -17,6 +17,10 @@ func (s *Server) assembleServices() (err error) {
 		ProgressInterval: cfg.History.WatchProgressInterval, FragmentBytes: cfg.Limits.MaxRequestBytes,
 		Pool: s.pool, Readers: 8,
 	})
+	tracer, err := s.openTracer()
+	if err != nil {
+		return err
+	}
 	s.api, err = api.New(api.Config{
 		Replica: s.replica, Member: s.member, Watches: s.watches, OutOfRoom: s.resources.outOfRoom, Describe: s.describe,
 		QuotaBytes: cfg.Limits.QuotaBytes, DiskRoom: s.resources.diskRoom, Memory: s.options.Memory, Pool: s.pool,
@@ -24,7 +28,7 @@ func (s *Server) assembleServices() (err error) {
 		BcryptCost: cfg.Auth.BcryptCost, CertNamesUser: cfg.ClientTLS.ClientCertAuth,
 		Keepalive: keepalive.ServerParameters{Time: cfg.Keepalive.Interval, Timeout: cfg.Keepalive.Timeout}, PingsMinTime: cfg.Keepalive.MinTime,
 		SlowApply: cfg.Slow.Apply, SlowCall: cfg.Slow.Unary,
-		Logger: s.log, Registerer: s.registry, ExtensiveMetrics: cfg.HTTP.ExtensiveMetrics,
+		Logger: s.log, Tracer: tracer, Registerer: s.registry, ExtensiveMetrics: cfg.HTTP.ExtensiveMetrics,
 	})
 	if err != nil {
 		return err

@@ -6,6 +6,7 @@ import (
 
 	"go.etcd.io/raft/v3/raftpb"
 
+	"github.com/plinthdb/plinth/internal/format/raftlog"
 	"github.com/plinthdb/plinth/internal/host/invariant"
 	"github.com/plinthdb/plinth/internal/replication/consensus"
 	"github.com/plinthdb/plinth/internal/storage/wal"
@@ -43,6 +44,16 @@ func (n *Node) WriteLog() (wrote bool, _ error) {
 	}
 	n.loop.calls.put(n.loop.written)
 	return true, nil
+}
+
+// EntriesToLog returns the indexes that the next WriteLog will sync, or zeros if there are none.
+func (n *Node) EntriesToLog() (first, last raftlog.Index) {
+	record := n.logWriter.next.Load()
+	if record == nil || len(record.Entries) == 0 {
+		return 0, 0
+	}
+	first = raftlog.PositionOf(record.Entries[0]).Index
+	return first, first + raftlog.Index(len(record.Entries)-1)
 }
 
 func (n *Node) append(state wal.State, entries []*raftpb.Entry) error {

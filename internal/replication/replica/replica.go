@@ -58,6 +58,8 @@ type Replica struct {
 	loans   loans
 	begun   bool
 
+	timeline *timeline // nil unless calls are traced
+
 	bells    [node.Workers]wake.Bell
 	messages chan *raftpb.Message
 

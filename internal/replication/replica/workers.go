@@ -66,6 +66,7 @@ func (r *Replica) runLoop() {
 		for range len(r.messages) {
 			messages = append(messages, <-r.messages)
 		}
+		r.noteTurn()
 		r.Turn(now, ticked, messages)
 		clear(messages)
 		messages = messages[:0]
@@ -90,7 +91,9 @@ func (r *Replica) runLogWriter() error {
 			return nil
 		}
 		began := time.Now()
+		r.noteSync()
 		wrote, err := r.WriteLog()
+		r.noteSynced()
 		if err != nil {
 			return err
 		}
@@ -122,10 +125,15 @@ func (r *Replica) runApplier() error {
 		} else if timed {
 			r.Tidy()
 		}
-		if err := r.drain(r.Apply); err != nil {
+		if err := r.drain(r.apply); err != nil {
 			return err
 		}
 	}
+}
+
+func (r *Replica) apply(now time.Time) (worked bool, _ error) {
+	r.noteApply()
+	return r.Apply(now)
 }
 
 func (r *Replica) runWriteBehind() (err error) {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
@@ -57,6 +58,7 @@ type Config struct {
 	SlowApply, SlowCall        time.Duration
 
 	Logger           *slog.Logger
+	Tracer           trace.Tracer // nil if tracing is off
 	Registerer       prometheus.Registerer
 	ExtensiveMetrics bool
 }
@@ -116,6 +118,9 @@ func New(config Config) (*Server, error) {
 	s.draining, s.drain = context.WithCancel(context.Background())
 	s.pool.Narrow(memory.Writes, s.replica.PendingBytes())
 	s.replica.OnAbandon(s.chargeAbandoned)
+	if config.Tracer != nil {
+		s.replica.KeepTimeline()
+	}
 	s.codec = codec{&s.metrics, txnElementsMax(config.TxnOpsMax)}
 	s.inner = s.newGRPCServer()
 	s.outer = s.newGRPCServer(
@@ -204,6 +209,7 @@ func (s *Server) currentHeader() *pb.ResponseHeader { return s.header(s.replica.
 
 // write proposes a request in the caller's name. Permissions are checked as it is applied.
 func (s *Server) write(ctx context.Context, request *pb.InternalRaftRequest) (out machine.Outcome, err error) {
+	began := s.traceClock(ctx)
 	turn, err := s.awaitTurn(ctx, proto.Size(request))
 	if err != nil {
 		return out, err
@@ -214,13 +220,17 @@ func (s *Server) write(ctx context.Context, request *pb.InternalRaftRequest) (ou
 		return out, err
 	}
 	request.Header = &pb.RequestHeader{Username: who.User, AuthRevision: who.Revision}
-	return s.replica.Propose(ctx, request)
+	out, err = s.replica.Propose(ctx, request)
+	s.traceWrite(ctx, began, &out)
+	return out, err
 }
 
 // beginRead waits for the barrier, unless the read is serializable, and then says who is reading.
 func (s *Server) beginRead(ctx context.Context, serializable bool) (*auth.Policy, auth.Identity, error) {
 	if !serializable {
-		if err := s.replica.Barrier(ctx); err != nil {
+		began := s.traceClock(ctx)
+		err := s.replica.Barrier(ctx)
+		if s.traceBarrier(ctx, began); err != nil {
 			return nil, auth.Identity{}, err
 		}
 	}

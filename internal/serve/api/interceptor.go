@@ -68,6 +68,7 @@ func (i interceptor) unary(m *method) grpc.UnaryServerInterceptor {
 		began := time.Now()
 		m.counts.Started()
 		m.counts.Received()
+		ctx, span := i.beginSpan(ctx, m)
 		if ctx, err = i.admit(ctx, m.rule, request.(proto.Message)); err == nil {
 			if m.waits {
 				response, err = i.handleWaiting(ctx, m, request, handle)
@@ -87,6 +88,7 @@ func (i interceptor) unary(m *method) grpc.UnaryServerInterceptor {
 				err = steerAway(ctx, err)
 			}
 		}
+		endSpan(span, err)
 		took := time.Since(began)
 		m.counts.Handled(status.Code(err), took)
 		if took > min(i.config.SlowApply, i.config.SlowCall) {
@@ -108,7 +110,8 @@ func (i interceptor) stream(m *method, handle grpc.StreamHandler) grpc.StreamHan
 	return func(service any, stream grpc.ServerStream) error {
 		began := time.Now()
 		m.counts.Started()
-		ctx, err := i.admit(stream.Context(), m.rule, nil)
+		ctx, span := i.beginSpan(stream.Context(), m)
+		ctx, err := i.admit(ctx, m.rule, nil)
 		if err == nil {
 			err = i.supervise(ctx, m, func(ctx context.Context) error {
 				return handle(service, &supervisedStream{stream, ctx, lastingCallOf(ctx)})
@@ -117,6 +120,7 @@ func (i interceptor) stream(m *method, handle grpc.StreamHandler) grpc.StreamHan
 		if err = i.clientError(err); err != nil {
 			i.logIfDenied(ctx, m.name, err)
 		}
+		endSpan(span, err)
 		m.counts.Handled(status.Code(err), time.Since(began))
 		return err
 	}

@@ -201,6 +201,7 @@ func (s kvServer) proposeKeys(ctx context.Context, request *pb.InternalRaftReque
 		return nil, err
 	}
 	s.replica.KV.Prefetch(request.Put, request.Txn) // before its turn, since it may wait for a disk
+	began := s.traceClock(ctx)
 	turn, err := s.awaitTurn(ctx, len(encoded))
 	if err != nil {
 		return nil, err
@@ -213,6 +214,7 @@ func (s kvServer) proposeKeys(ctx context.Context, request *pb.InternalRaftReque
 		}
 	}
 	out, err := s.replica.ProposeWrite(ctx, encoded, who)
+	s.traceWrite(ctx, began, &out)
 	if err == nil && enveloped {
 		return unwrap(out.KV.(*mvcc.TxnResult)), nil
 	}

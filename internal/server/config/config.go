@@ -15,6 +15,7 @@ import (
 	"github.com/plinthdb/plinth/internal/host/certs"
 	"github.com/plinthdb/plinth/internal/host/listen"
 	"github.com/plinthdb/plinth/internal/host/logging"
+	"github.com/plinthdb/plinth/internal/host/tracing"
 )
 
 // Parse returns these in place of a Config. Neither is a failure.
@@ -47,6 +48,7 @@ type Config struct {
 	Backup    Backup
 	Checks    Checks
 	Logging   logging.Settings
+	Tracing   tracing.Settings
 	Slow      Slow
 	Gates     Gates
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/plinthdb/plinth/internal/host/certs"
 	"github.com/plinthdb/plinth/internal/host/logging"
+	"github.com/plinthdb/plinth/internal/host/tracing"
 )
 
 // An option is one setting, under all its names.
@@ -203,6 +204,13 @@ func table(d *draft) []group {
 			opt("metrics", choice(&d.HTTP.ExtensiveMetrics, map[string]bool{"": false, "basic": false, "extensive": true}), "basic", "`basic`, or `extensive` to add histograms of gRPC calls.").is(lenient),
 			opt("enable-pprof", boolean(&d.HTTP.Pprof), "false", "Serve profiles under `/debug/pprof/` on the client URLs."),
 		),
+		section("Tracing", experimental,
+			opt("enable-distributed-tracing", boolean(&d.Tracing.Enabled), "false", "Send OpenTelemetry spans of gRPC calls to a collector."),
+			opt("distributed-tracing-address", text(&d.Tracing.Address), "localhost:4317", "Where the collector takes OTLP over gRPC, without TLS.").is(zeroIsDefault),
+			opt("distributed-tracing-service-name", text(&d.Tracing.ServiceName), "etcd", "The spans' `service.name`.").is(zeroIsDefault),
+			opt("distributed-tracing-instance-id", text(&d.Tracing.InstanceID), "", "The spans' `service.instance.id`. Give each member its own."),
+			opt("distributed-tracing-sampling-rate", number(&d.Tracing.PerMillion, 0, tracing.Million), "0", "Calls per million to trace, of those that come without a trace. For the others, the caller decides.").is(lenient),
+		),
 		section("Discovery", 0, discoveryOptions(&d.Discovery)...),
 		section("Accepted without effect", ignored, ignoredOptions()...),
 	}
@@ -253,7 +261,6 @@ func discoveryOptions(d *Discovery) []option {
 func ignoredOptions() []option {
 	const (
 		storage = "tunes etcd's storage engine and has no effect."
-		tracing = "has no effect: Plinth exports no traces."
 		leases  = "has no effect: Plinth always keeps leases' remaining time."
 		gateway = "has no effect: the JSON gateway calls the server inside the process, and needs no certificate."
 		noV2    = "has no effect: Plinth has no v2 API, so clients must use v3."
@@ -285,11 +292,6 @@ func ignoredOptions() []option {
 		opt("raft-read-timeout", anyDuration, "5s", unused),
 		opt("raft-write-timeout", anyDuration, "5s", unused),
 		opt("downgrade-check-time", anyDuration, "5s", unused).is(experimental),
-		opt("enable-distributed-tracing", anyBool, "false", tracing).is(experimental),
-		opt("distributed-tracing-address", anyText, "localhost:4317", tracing).is(experimental),
-		opt("distributed-tracing-service-name", anyText, "etcd", tracing).is(experimental),
-		opt("distributed-tracing-instance-id", anyText, "", tracing).is(experimental),
-		opt("distributed-tracing-sampling-rate", anyNumber, "0", tracing).is(experimental),
 		opt("logger", oneOf("zap"), "zap", unused),
 		opt("v2-deprecation", oneOf("write-only", "write-only-skip-check", "write-only-drop-data", "gone"), "write-only", noV2).
 			logged("is deprecated and scheduled for removal in v3.8. The default value is enforced, ignoring user input."),

@@ -136,6 +136,7 @@ func (b *Batch) KeyRows(yield func(schema.Row) bool) {
 // An Outcome answers one request.
 type Outcome struct {
 	RequestID uint64
+	Index     raftlog.Index // of its entry
 	Err       error
 	Rev       keyspace.Revision // the store's, just after the request
 	KV        mvcc.Result       // for a put, delete or transaction
@@ -179,7 +180,7 @@ func (m *Machine) Apply(entries []*raftpb.Entry, o ApplyContext) *Batch {
 			return b
 		}
 		if out.RequestID != 0 {
-			out.Rev = m.KV.Rev()
+			out.Index, out.Rev = at.Index, m.KV.Rev()
 			b.Outcomes = append(slices.Grow(b.Outcomes, len(entries)-i), out)
 		}
 		b.Fingerprints = append(b.Fingerprints, m.Fingerprint())
