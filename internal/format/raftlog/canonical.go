@@ -92,46 +92,54 @@ func canonicalRange(f fields, r *pb.RangeRequest) bool {
 	return len(f) == 0
 }
 
-func canonicalTxn(f fields, r *pb.TxnRequest) bool {
-	return canonicalList(&f, 1, &r.Compare, canonicalCompare) && canonicalList(&f, 2, &r.Success, canonicalOp) && canonicalList(&f, 3, &r.Failure, canonicalOp) && len(f) == 0
-}
-
-func canonicalList[Element any](f *fields, number protowire.Number, list *[]*Element, decode func(fields, *Element) bool) bool {
-	for {
-		body, ok := f.message(number)
-		if !ok {
-			return true
-		}
-		element := new(Element)
-		if !decode(body, element) {
+func canonicalTxn(f fields, r *pb.TxnRequest, p *parts) bool {
+	for body, ok := f.message(1); ok; body, ok = f.message(1) {
+		c := p.compares.next()
+		if !canonicalCompare(body, c) {
 			return false
 		}
-		*list = append(*list, element)
+		r.Compare = append(r.Compare, &c.compare)
 	}
+	return canonicalBranch(&f, 2, &r.Success, p) && canonicalBranch(&f, 3, &r.Failure, p) && len(f) == 0
 }
 
-func canonicalCompare(f fields, c *pb.Compare) bool {
+func canonicalBranch(f *fields, number protowire.Number, branch *[]*pb.RequestOp, p *parts) bool {
+	for body, ok := f.message(number); ok; body, ok = f.message(number) {
+		op, canonical := canonicalOp(body, p)
+		if !canonical {
+			return false
+		}
+		*branch = append(*branch, op)
+	}
+	return true
+}
+
+func canonicalCompare(f fields, p *compareParts) bool {
+	c, ok := &p.compare, false
 	c.Result, c.Target, c.Key = pb.Compare_CompareResult(f.enum(1)), pb.Compare_CompareTarget(f.enum(2)), f.bytes(3)
-	if n, ok := f.varint(4); ok {
-		c.TargetUnion = &pb.Compare_Version{Version: n}
-	} else if n, ok := f.varint(5); ok {
-		c.TargetUnion = &pb.Compare_CreateRevision{CreateRevision: n}
-	} else if n, ok := f.varint(6); ok {
-		c.TargetUnion = &pb.Compare_ModRevision{ModRevision: n}
+	if p.version.Version, ok = f.varint(4); ok {
+		c.TargetUnion = &p.version
+	} else if p.create.CreateRevision, ok = f.varint(5); ok {
+		c.TargetUnion = &p.create
+	} else if p.mod.ModRevision, ok = f.varint(6); ok {
+		c.TargetUnion = &p.mod
 	}
 	return len(f) == 0
 }
 
-func canonicalOp(f fields, op *pb.RequestOp) (canonical bool) {
+func canonicalOp(f fields, p *parts) (_ *pb.RequestOp, canonical bool) {
 	if body, ok := f.message(1); ok {
-		r := &pb.RangeRequest{}
-		op.Request, canonical = &pb.RequestOp_RequestRange{RequestRange: r}, canonicalRange(body, r)
+		r := p.ranges.next()
+		r.op.Request, r.choice.RequestRange = &r.choice, &r.request
+		return &r.op, len(f) == 0 && canonicalRange(body, &r.request)
 	} else if body, ok := f.message(2); ok {
-		r := &pb.PutRequest{}
-		op.Request, canonical = &pb.RequestOp_RequestPut{RequestPut: r}, canonicalPut(body, r)
+		r := p.puts.next()
+		r.op.Request, r.choice.RequestPut = &r.choice, &r.request
+		return &r.op, len(f) == 0 && canonicalPut(body, &r.request)
 	} else if body, ok := f.message(3); ok {
-		r := &pb.DeleteRangeRequest{}
-		op.Request, canonical = &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: r}, canonicalDelete(body, r)
+		r := p.deletes.next()
+		r.op.Request, r.choice.RequestDeleteRange = &r.choice, &r.request
+		return &r.op, len(f) == 0 && canonicalDelete(body, &r.request)
 	}
-	return canonical && len(f) == 0
+	return nil, false
 }

@@ -44,7 +44,7 @@ func DecodeWrite(sent mem.BufferSlice, into proto.Message, elementsMax int) (Wri
 		if size/2 > elementsMax && elementsLeft(body, elementsMax) < 0 { // each has two bytes at least
 			return nil, ErrTooManyElements
 		}
-		field, canonical = fieldTxn, canonicalTxn(body, r)
+		field, canonical = fieldTxn, canonicalTxn(body, r, &parts{})
 	}
 	if canonical {
 		return protofield.AppendLength(w[:0], field, size)[:len(w)+size], nil
@@ -100,19 +100,22 @@ type EntryDecoder struct {
 	request pb.InternalRaftRequest
 	header  pb.RequestHeader
 	put     pb.PutRequest
+	txn     pb.TxnRequest
+	parts   parts
 }
 
 // Decode returns the request in an entry's data, to which it may refer.
-// The next call overwrites the request itself, its Header and its Put.
+// The next call overwrites the request with all its parts, but for a range that asks for a sort.
 func (d *EntryDecoder) Decode(data []byte) (*pb.InternalRaftRequest, error) {
+	d.parts.reuse(&d.txn)
 	d.request = pb.InternalRaftRequest{Header: &d.header}
 	r, f, canonical := &d.request, fields(data), false
 	if body, ok := f.message(fieldPut); ok {
 		r.Put = &d.put
 		canonical = canonicalPut(body, r.Put)
 	} else if body, ok := f.message(fieldTxn); ok {
-		r.Txn = &pb.TxnRequest{}
-		canonical = canonicalTxn(body, r.Txn)
+		r.Txn = &d.txn
+		canonical = canonicalTxn(body, r.Txn, &d.parts)
 	}
 	if header, ok := f.message(fieldHeader); ok && canonical && len(f) == 0 && canonicalHeader(header, r.Header) {
 		return r, nil

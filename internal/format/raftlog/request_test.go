@@ -37,7 +37,7 @@ var txnTexts = []string{
 
 func TestKubernetesWritesAreCanonical(t *testing.T) {
 	for _, text := range txnTexts[:3] {
-		if !canonicalTxn(encodeText(t, &pb.TxnRequest{}, text), &pb.TxnRequest{}) {
+		if !canonicalTxn(encodeText(t, &pb.TxnRequest{}, text), &pb.TxnRequest{}, &parts{}) {
 			t.Errorf("left to the library: %s", text)
 		}
 	}

@@ -3,6 +3,7 @@ package index
 import (
 	"slices"
 	"strings"
+	"unsafe"
 
 	"github.com/plinthdb/plinth/internal/format/keyspace"
 )
@@ -71,6 +72,9 @@ func (t Tree) Get(key string) *Cell {
 	}
 	return nil
 }
+
+// Find is Get without the copy that making a string would cost. A search keeps nothing of its key.
+func (t Tree) Find(key []byte) *Cell { return t.Get(unsafe.String(unsafe.SliceData(key), len(key))) }
 
 // Ascend visits the keys in span that hold a value at rev, in order, until visit returns false.
 func (t Tree) Ascend(span keyspace.Span, rev keyspace.Revision, visit func(*Cell, *Version) bool) {

@@ -53,7 +53,7 @@ func (v *View) hash(rev keyspace.Revision) (hash Hash, err error) {
 		if at.Rev <= v.Compacted {
 			var kv keyspace.KeyValue
 			kv, err = keyspace.ParseKeyValue(value)
-			if kept := v.tree.Get(string(kv.Key)).At(current); !kept.Live() || kept.RowKey() != at {
+			if kept := v.tree.Find(kv.Key).At(current); !kept.Live() || kept.RowKey() != at {
 				return err == nil
 			}
 		}

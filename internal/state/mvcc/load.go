@@ -70,11 +70,11 @@ func (l *Loader) Add(row schema.Row) error {
 	if err != nil {
 		return err
 	}
-	cell, version := l.index.Get(string(outline.Key)), index.NewVersion(at, &outline)
+	cell, version := l.index.Find(outline.Key), index.NewVersion(at, &outline)
 	old := cell.At(index.Latest)
 	if l.replaced != nil {
 		if cell == nil {
-			cell = l.index.CellLike(l.replaced.index.Get(string(outline.Key)))
+			cell = l.index.CellLike(l.replaced.index.Find(outline.Key))
 		}
 		if l.index.Bytes() >= l.roomMade+roomStepBytes {
 			l.makeRoom()

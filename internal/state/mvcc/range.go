@@ -59,7 +59,7 @@ func (f *finder) each(key, end []byte, rev keyspace.Revision, visit func(*index.
 		f.tree.Ascend(keyspace.SpanOf(key, end), rev, visit)
 		return
 	}
-	cell := f.tree.Get(string(key))
+	cell := f.tree.Find(key)
 	if v := cell.At(rev); v.Live() {
 		visit(cell, v)
 	}

@@ -43,7 +43,7 @@ func (s *Reader) WarmUp(bytesMax int) (worked bool, err error) {
 		w.next, bytesMax = at.Rev, bytesMax-len(value)
 		var kv keyspace.KeyValue
 		if kv, err = keyspace.ParseKeyValue(value); err == nil && len(value) > 0 {
-			if v := view.tree.Get(string(kv.Key)).At(view.Rev); v.Live() && v.RowKey() == at {
+			if v := view.tree.Find(kv.Key).At(view.Rev); v.Live() && v.RowKey() == at {
 				view.cache.Fill(v, value)
 			}
 		}

@@ -96,7 +96,7 @@ func (w *revisionWriter) checkPut(r *pb.PutRequest) error {
 	if r.Lease != 0 && !w.keys.leases.Exists(r.Lease) {
 		return rpctypes.ErrGRPCLeaseNotFound
 	}
-	if (r.IgnoreValue || r.IgnoreLease) && !w.tree.Get(string(r.Key)).At(index.Latest).Live() {
+	if (r.IgnoreValue || r.IgnoreLease) && !w.tree.Find(r.Key).At(index.Latest).Live() {
 		return rpctypes.ErrGRPCKeyNotFound
 	}
 	return nil
@@ -105,7 +105,7 @@ func (w *revisionWriter) checkPut(r *pb.PutRequest) error {
 func (w *revisionWriter) put(r *pb.PutRequest, resultWanted bool) *PutResult {
 	result := &PutResult{Rev: w.revisionForChange()}
 	kv := keyspace.KeyValue{Key: r.Key, Value: r.Value, Create: result.Rev, Mod: result.Rev, Version: 1, Lease: r.Lease}
-	cell := w.tree.Get(string(r.Key))
+	cell := w.tree.Find(r.Key)
 	if old := cell.At(index.Latest); old.Live() {
 		kv.Create, kv.Version = old.Create, old.Number+1
 		if r.IgnoreValue {
