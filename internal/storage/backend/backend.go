@@ -78,7 +78,7 @@ func open(o Options, create bool) (*DB, error) {
 	s.closing, s.cancel = context.WithCancelCause(context.Background())
 	s.wedged, s.wedge = context.WithCancelCause(context.Background())
 	options := &pebble.Options{
-		FS: orderedMarkers{o.FS}, ReadOnly: o.ReadOnly, ErrorIfNotExists: !create, ErrorIfExists: create,
+		FS: gatheredTables{orderedMarkers{o.FS}}, ReadOnly: o.ReadOnly, ErrorIfNotExists: !create, ErrorIfExists: create,
 		FormatMajorVersion: pebble.FormatTableFormatV6, // pinned: raising it is a change of Plinth's format
 		DisableWAL:         true,
 		Logger:             pebbleLogger{s},
