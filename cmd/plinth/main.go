@@ -3,6 +3,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -25,7 +26,9 @@ func main() {
 	root.SetArgs(args)
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	err := root.ExecuteContext(ctx)
-	if stop(); err != nil {
+	if stop(); errors.Is(err, errSalvageLost) {
+		os.Exit(exitSalvageLost)
+	} else if err != nil {
 		fmt.Fprintln(os.Stderr, "Error:", err)
 		os.Exit(1)
 	}
@@ -44,6 +47,7 @@ func commands() *cobra.Command {
 		historyCommand(),
 		importCommand(),
 		retireFailoverCommand(),
+		salvageCommand(),
 		snapshotCommand(),
 		topCommand(),
 		undoCommand(),

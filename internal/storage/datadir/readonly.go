@@ -2,6 +2,7 @@ package datadir
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -27,6 +28,11 @@ func (r readerFS) Lock(path string) (io.Closer, error) {
 	if !cannotOpen {
 		return lock, err
 	}
+	return lockShared(path)
+}
+
+// lockShared keeps a member from running, and fails if one does.
+func lockShared(path string) (io.Closer, error) {
 	f, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return io.NopCloser(nil), nil // a running member would have made it
@@ -34,7 +40,7 @@ func (r readerFS) Lock(path string) (io.Closer, error) {
 		return nil, err
 	}
 	if err := syscall.FcntlFlock(f.Fd(), syscall.F_SETLK, &syscall.Flock_t{Type: syscall.F_RDLCK}); err != nil {
-		return nil, errors.Join(err, f.Close())
+		return nil, errors.Join(fmt.Errorf("another process holds %s: stop the member first (%w)", path, err), f.Close())
 	}
 	return f, nil
 }
