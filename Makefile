@@ -15,7 +15,7 @@ BUILT  := $(if $(PLINTH_BIN),,build)
 PEERS  := test/scripts/peers
 E2E    := PLINTH_BIN=$(SERVER) $(GO) test -C test -count=1 -timeout=30m
 
-.PHONY: build test lint vet race soak planted fuzz cluster compare failover kube migration apiserver patroni npm hardship outages backup bench growth large envtest robustness alerts dist image
+.PHONY: build test lint vet race soak planted fuzz cluster compare failover kube migration apiserver patroni npm hardship outages backup repair bench growth large envtest robustness alerts dist image
 
 build:
 	CGO_ENABLED=0 $(GO) build -o bin/plinth ./cmd/plinth
@@ -46,7 +46,7 @@ fuzz:
 cluster: $(BUILT)
 	@test/scripts/cluster $(SERVER)
 
-compare kube migration hardship outages backup: $(BUILT)
+compare kube migration hardship outages backup repair: $(BUILT)
 	$(E2E) ./$@ $(ARGS)
 
 failover: $(BUILT)
@@ -56,7 +56,7 @@ apiserver patroni npm: $(BUILT)
 	test/suites/$@ $(SERVER) $(ARGS)
 
 bench: $(BUILT)
-	$(E2E) ./bench -timeout=2h -bench='Throughput|Scale|Stall' -benchtime=1x -charts=$(abspath $(CHARTS)) $(ARGS)
+	$(E2E) ./bench -timeout=2h -bench='Throughput|Scale|Stall|Repair' -benchtime=1x -charts=$(abspath $(CHARTS)) $(ARGS)
 
 growth: $(BUILT)
 	$(E2E) ./bench -timeout=2h -bench=Growth -benchtime=1x $(ARGS)

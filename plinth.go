@@ -41,8 +41,17 @@ type Member struct {
 }
 
 // Start starts a member and returns once it serves clients. That needs a quorum, so start the
-// members of a cluster concurrently. ctx bounds only the start.
+// members of a cluster concurrently. A member whose files are damaged or lost first gets them back
+// from its peers. ctx bounds only the start.
 func Start(ctx context.Context, c Config) (*Member, error) {
+	for {
+		if m, err := c.startAndWait(ctx); !errors.Is(err, server.ErrRepairDue) || ctx.Err() != nil {
+			return m, err
+		}
+	}
+}
+
+func (c Config) startAndWait(ctx context.Context) (*Member, error) {
 	s, err := c.start(ctx)
 	// Another program may take a free port before the member binds it.
 	for retries := 3; retries > 0 && errors.Is(err, syscall.EADDRINUSE) && !c.sets("listen-client-urls"); retries-- {

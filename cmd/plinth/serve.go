@@ -69,17 +69,28 @@ func serve(args []string) int {
 func runMember(cfg *config.Config, log *logging.Log) error {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
-	if cfg.Member.LockMemory { // so that not even a page of the binary waits for a disk
+	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+	if cfg.Member.LockMemory {   // so that not even a page of the binary waits for a disk
 		if err := unix.Mlockall(unix.MCL_CURRENT); err != nil {
 			return fmt.Errorf("--memory-mlock needs CAP_IPC_LOCK or a higher RLIMIT_MEMLOCK: %w", err)
 		}
 	}
 	limit := memory.Detect()
 	go limit.Govern(ctx)
-	member, err := server.Start(ctx, cfg, server.Options{Logger: log.Logger, Memory: limit})
-	if err != nil {
-		return err
+	for {
+		member, err := server.Start(ctx, cfg, server.Options{Logger: log.Logger, Memory: limit})
+		if err == nil {
+			err = runUntilStopped(ctx, member, log)
+		}
+		if ctx.Err() != nil && (errors.Is(err, context.Canceled) || errors.Is(err, server.ErrRepairDue)) {
+			return nil
+		} else if !errors.Is(err, server.ErrRepairDue) {
+			return err
+		}
 	}
+}
+
+func runUntilStopped(ctx context.Context, member *server.Server, log *logging.Log) error {
 	for ready, running := member.Ready(), true; running; {
 		select {
 		case <-ready:
@@ -95,8 +106,7 @@ func runMember(cfg *config.Config, log *logging.Log) error {
 			running = false
 		}
 	}
-	stop() // a second signal ends the process at once
-	if err := member.Err(); err != nil {
+	if err := member.Err(); err != nil && !member.Repairable() {
 		return err // a failed disk may never let a clean stop finish
 	}
 	closed := make(chan error, 1)

@@ -37,7 +37,7 @@ func TestCommandsOnStoppedMember(t *testing.T) {
 		{"import .", "not the data directory", true},
 		{"retire-failover default.etcd", "--wal-failover-dir", true},
 		{"snapshot save --wal-dir elsewhere out.db", "--data-dir", true},
-		{"snapshot save --data-dir default.etcd --wal-dir elsewhere out.db", "the log is not in", true},
+		{"snapshot save --data-dir default.etcd --wal-dir elsewhere out.db", "the log is not there", true},
 		{"snapshot save --data-dir default.etcd out.db", "Snapshot saved at out.db", false},
 		{"verify out.db", "is sound", false},
 		{"snapshot status out.db", ", 2, 1, ", false},

@@ -89,7 +89,7 @@ func (s *Server) checkNoBackup(ctx context.Context, self membership.Member, clus
 		}
 		views, _ := s.askMembers(ctx, otherURLs, s.config.Cluster.ElectionTimeout)
 		for _, view := range views {
-			if view.Cluster == cluster {
+			if couldFound(cluster, view) {
 				return nil
 			}
 		}
@@ -103,7 +103,9 @@ func (s *Server) checkNoBackup(ctx context.Context, self membership.Member, clus
 			return errors.New("the data directory is empty, and the peers belong to a cluster that these flags would not found: " +
 				"run `etcdctl member add` there, and start this member with --initial-cluster-state=existing")
 		case err == nil:
-			return s.restoreAdvice(self)
+			return fmt.Errorf("the data directory is empty, no peer answers, and there is a backup at --backup-url, so no empty cluster is founded. "+
+				"If the disk is not mounted, mount it. If other members still have their data, start them. For a new cluster, give another URL. "+
+				"Otherwise restore: %s", s.restoreCommand())
 		}
 		s.log.Error("the data directory is empty, and the member founds no cluster until it can tell whether a backup exists", "error", err)
 		select {
@@ -115,8 +117,8 @@ func (s *Server) checkNoBackup(ctx context.Context, self membership.Member, clus
 	return nil
 }
 
-func (s *Server) restoreAdvice(self membership.Member) error {
-	cfg := s.config
+func (s *Server) restoreCommand() string {
+	cfg, self := s.config, s.self()
 	command := []string{"plinth", "backup", "restore", cfg.Backup.URL}
 	for _, flag := range [][2]string{
 		{"--backup-key-file", cfg.Backup.KeyFile}, {"--data-dir", cfg.Member.DataDir}, {"--wal-dir", cfg.Member.WALDir}, {"--name", self.Name},
@@ -126,7 +128,5 @@ func (s *Server) restoreAdvice(self membership.Member) error {
 			command = append(command, flag[:]...)
 		}
 	}
-	return fmt.Errorf("the data directory is empty, no peer answers, and there is a backup at --backup-url, so no empty cluster is founded. "+
-		"If the disk is not mounted, mount it. If other members still have their data, start them. For a new cluster, give another URL. "+
-		"Otherwise restore: %s", shellescape.QuoteCommand(command))
+	return shellescape.QuoteCommand(command)
 }

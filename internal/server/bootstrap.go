@@ -7,11 +7,11 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/plinthdb/plinth/internal/format/raftlog"
-	"github.com/plinthdb/plinth/internal/host/listen"
 	"github.com/plinthdb/plinth/internal/replication/history"
 	"github.com/plinthdb/plinth/internal/replication/peer"
 
@@ -111,8 +111,8 @@ func (s *Server) found(ctx context.Context, dir *datadir.Dir, self membership.Me
 	}
 	views, _ := s.askMembers(ctx, otherURLs, s.config.Cluster.ElectionTimeout) // in a new cluster the others may not be up
 	for _, view := range views {
-		if view.Cluster == clusterID && history.HasStarted(view.Members, self.ID) {
-			return history.Unfit(self, history.Emptied)
+		if err := s.checkNeverStarted(self, clusterID, view); err != nil && couldFound(clusterID, view) {
+			return err
 		}
 	}
 	if len(founders) == 1 && s.config.Cluster.InitialGiven && !s.options.Embedded {
@@ -126,46 +126,66 @@ func (s *Server) found(ctx context.Context, dir *datadir.Dir, self membership.Me
 	}, s.log)
 }
 
-// listenForPeers is for a founder whose flags name only itself, as those of kubeadm's first node
-// do for ever. If it once had peers, they call it ten times a second.
+// couldFound reports whether a peer's cluster is the one with this founding ID, or has been restored with the same flags.
+func couldFound(cluster membership.ID, view peer.View) bool {
+	return view.Cluster == cluster || view.Cluster == membership.RestoredClusterID(cluster, view.History)
+}
+
+// checkNeverStarted refuses a member with no files if a peer has a member at its address that has run.
+func (s *Server) checkNeverStarted(self membership.Member, cluster membership.ID, view peer.View) error {
+	for _, m := range view.Members {
+		isSelf := m.ID == self.ID || slices.ContainsFunc(m.PeerURLs, func(url string) bool { return slices.Contains(self.PeerURLs, url) })
+		if isSelf && (history.HasStarted(view.Members, m.ID) || len(m.Succeeds.Former) > 0) {
+			self.ID = m.ID
+			return &emptied{history.Unfit(self, history.Emptied), cluster, s.patient(nil).Others(view.Members)}
+		}
+	}
+	return nil
+}
+
+// listenForPeers is for a member whose flags say nothing of its cluster. Those of kubeadm's first node
+// name only itself, and so do every node's after an upgrade. If it once had peers, they call it ten times a second.
 func (s *Server) listenForPeers(ctx context.Context, self membership.Member) error {
-	const listenFor = time.Second
+	caller, err := s.awaitCaller(ctx)
+	if caller.ID == 0 {
+		return err
+	}
+	self.ID = cmp.Or(caller.Wants, self.ID)
+	finding := fmt.Sprintf("its data directory is empty, but member %s of cluster %s at %.200q still calls it, "+
+		"so it founds no cluster of its own; to found one all the same, stop that cluster and empty the directory again", caller.ID, caller.Cluster, caller.PeerURLs)
+	return &emptied{history.Unfit(self, finding), 0, strings.Split(caller.PeerURLs, ",")}
+}
+
+// awaitCaller returns the first member to call the peer port within a second, or a zero one.
+func (s *Server) awaitCaller(ctx context.Context) (caller peer.Caller, _ error) {
 	porter, dismiss, err := s.postPorter()
 	if err != nil {
-		return err
+		return caller, err
 	}
 	defer dismiss()
 	select {
-	case caller := <-porter.Called():
-		self.ID = cmp.Or(caller.Wants, self.ID)
-		return history.Unfit(self, fmt.Sprintf("its data directory is empty, but member %s of cluster %s at %.200q still calls it, "+
-			"so it founds no cluster of its own; to found one all the same, stop that cluster first", caller.ID, caller.Cluster, caller.PeerURLs))
-	case <-time.After(listenFor):
-		return nil
+	case caller = <-porter.Called():
+	case <-time.After(time.Second):
 	case <-ctx.Done():
-		return ctx.Err()
 	}
+	return caller, ctx.Err()
 }
 
 // postPorter opens the peer port for a while, before the member itself does.
 func (s *Server) postPorter() (_ *peer.Porter, dismiss func(), _ error) {
-	options := s.peerPortOptions()
-	options.ReusePort, options.Log = s.config.Listen.ReusePort, s.log
-	ports, err := listen.Open(s.config.Listen.Peer, options)
-	if err != nil {
-		return nil, nil, err
-	}
 	porter := peer.NewPorter()
-	server := listen.NewHTTPServer(porter, options.MaxStreams, s.log)
-	for _, port := range ports {
-		port.Serve(nil, server.Serve)
-	}
-	return porter, func() {
-		for _, port := range ports {
-			_ = port.Close()
+	_, closer, err := s.listen(s.config.Listen.Peer, s.peerPortOptions(), porter, nil)
+	return porter, func() { _ = closer() }, err
+}
+
+// otherInitialURLs returns the peer URLs of the other members in --initial-cluster.
+func (s *Server) otherInitialURLs() (others []string) {
+	for name, urls := range s.config.Cluster.Initial {
+		if name != s.config.Member.Name && len(s.config.Cluster.Initial) > 1 {
+			others = append(others, urls.StringSlice()...)
 		}
-		_ = server.Close()
-	}, nil
+	}
+	return others
 }
 
 func (s *Server) join(ctx context.Context, dir *datadir.Dir, self membership.Member, otherURLs []string, expected int) ([]membership.Member, error) {
@@ -176,6 +196,15 @@ func (s *Server) join(ctx context.Context, dir *datadir.Dir, self membership.Mem
 		i = slices.IndexFunc(otherURLs, func(url string) bool { return views[url].Cluster != 0 })
 	}
 	if i < 0 {
+		// The members in the flags may have been replaced since, by others that call this one.
+		if caller, _ := s.awaitCaller(ctx); caller.ID != 0 {
+			views, _ := s.askMembers(ctx, strings.Split(caller.PeerURLs, ","), timeout)
+			for _, view := range views {
+				if err := s.checkNeverStarted(self, 0, view); err != nil {
+					return nil, err
+				}
+			}
+		}
 		return nil, fmt.Errorf("cannot fetch cluster info from peer urls: %w", cmp.Or(err, errors.New("--initial-cluster names no other member")))
 	}
 	from, view := otherURLs[i], views[otherURLs[i]]
@@ -190,14 +219,17 @@ func (s *Server) join(ctx context.Context, dir *datadir.Dir, self membership.Mem
 	case err != nil:
 		return nil, err
 	case i < 0:
+		if err := s.listenForPeers(ctx, self); errors.Is(err, history.ErrUnfit) { // it is between two IDs
+			return nil, err
+		}
 		return nil, fmt.Errorf("the cluster has no member with the peer URLs %v: run `etcdctl member add` first", self.PeerURLs)
 	}
 	self.ID = view.Members[i].ID
 	for _, other := range views {
 		if other.Cluster != view.Cluster {
 			continue
-		} else if history.HasStarted(other.Members, self.ID) {
-			return nil, history.Unfit(self, history.Emptied)
+		} else if err := s.checkNeverStarted(self, 0, other); err != nil {
+			return nil, err
 		}
 		view.History = cmp.Or(view.History, other.History)
 	}

@@ -201,8 +201,8 @@ func (m *member) refusesToServe(reason string) {
 	}
 }
 
-func TestWrongValueIsCaughtWithDefaultFlags(t *testing.T) {
-	_, leader, followers := startThree(t)
+func TestWrongValueIsCaughtAndRemembered(t *testing.T) {
+	_, leader, followers := startThree(t, byHand)
 	m := followers[0]
 	m.must(`Put key:"k" value:"right"`)
 	m.diverge()

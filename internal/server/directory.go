@@ -30,13 +30,8 @@ func (s *Server) checkDirectory(ctx context.Context) error {
 func (s *Server) compareWithFlags(ctx context.Context) error {
 	stored := s.replica.Stored()
 	flags := history.Flags{
-		Self: s.self(), Force: s.config.Cluster.ForceNew && !s.replica.ForceIsSpent(),
+		Self: s.self(), OtherURLs: s.otherInitialURLs(), Force: s.config.Cluster.ForceNew && !s.replica.ForceIsSpent(),
 		SameURL: func(a, b string) bool { return a == b },
-	}
-	for name, urls := range s.config.Cluster.Initial {
-		if name != flags.Self.Name && len(s.config.Cluster.Initial) > 1 {
-			flags.OtherURLs = append(flags.OtherURLs, urls.StringSlice()...)
-		}
 	}
 	if moved, err := history.CheckFlags(stored, flags); !moved && err == nil && !flags.Force {
 		return nil // the spellings agree, so no name needs to resolve

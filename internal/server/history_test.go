@@ -71,7 +71,7 @@ func TestMemberThatHasLostItsPastCannotOutvoteAWrite(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			all := startAll(newCluster(t, 3))
+			all := startAll(newCluster(t, 3, byHand))
 			a, b, witness := all[0], all[1], all[2]
 			b.stop()
 			old := b.copyDirectory()
@@ -101,7 +101,7 @@ func TestMemberThatHasLostItsPastCannotOutvoteAWrite(t *testing.T) {
 
 func TestEmptiedFounderFoundsNothingBesideItsCluster(t *testing.T) {
 	t.Parallel()
-	all := startAll(newCluster(t, 3))
+	all := startAll(newCluster(t, 3, byHand))
 	first := all[0]
 	first.stop()
 	first.empty()

@@ -119,7 +119,7 @@ func TestAnotherMembersDirectory(t *testing.T) {
 }
 
 func TestEmptiedMemberDoesNotFoundItsClusterAgain(t *testing.T) {
-	_, leader, followers := startThree(t)
+	_, leader, followers := startThree(t, byHand)
 	leader.must(`Put key:"k"`)
 	followers[1].must(`Range key:"k"`)
 	followers[0].stop()

@@ -29,6 +29,7 @@ type ports struct {
 	clientTLS, peerTLS *certs.Source
 	peerClient         *peer.Client
 	client             []*listen.Port
+	closeWaitingRoom   func() error // nil unless the member has been repaired in this start
 	// members is empty until the replica is open, which the peer port may be before.
 	members atomic.Pointer[replica.Replica]
 }
@@ -87,9 +88,40 @@ func (s *Server) openPorts() error {
 	if err != nil {
 		return err
 	}
-	clients := listen.Options{Limit: listen.NewLimit(cfg.Limits.MaxConnections), Pool: s.pool, MaxStreams: s.streams(), GRPCReady: s.api.Opened()}
+	if p.closeWaitingRoom != nil {
+		if err := p.closeWaitingRoom(); err != nil {
+			return err
+		}
+	}
+	sides := s.clientSides(s.api.Opened())
+	if _, err := s.serve(cfg.Listen.Peer, s.peerPortOptions(), s.member.Handler()); err != nil {
+		return err
+	}
+	if p.client, err = s.serve(sides[0].urls, sides[0].options, clientHandler); err != nil {
+		return err
+	}
+	if _, err := s.serve(sides[1].urls, sides[1].options, clientHandler); err != nil {
+		return err
+	}
+	opened, err := s.serve(sides[2].urls, sides[2].options, s.access(cfg.HTTP.CORS).Protect(site.MetricsHandler()))
+	for _, port := range opened {
+		s.log.Info("serving metrics", "address", port.Addr().String())
+	}
+	return err
+}
+
+// A side is some URLs, and how to listen at them.
+type side struct {
+	urls    []url.URL
+	options listen.Options
+}
+
+// clientSides returns the client port, its HTTP-only twin, and the metrics port.
+func (s *Server) clientSides(grpcReady <-chan struct{}) [3]side {
+	cfg := s.config
+	clients := listen.Options{Limit: listen.NewLimit(cfg.Limits.MaxConnections), Pool: s.pool, MaxStreams: s.streams(), GRPCReady: grpcReady}
 	if cfg.ClientTLS.CanServe() {
-		clients.TLS, clients.Supervise = p.clientTLS.ServerConfig(), p.clientTLS.Supervise
+		clients.TLS, clients.Supervise = s.ports.clientTLS.ServerConfig(), s.ports.clientTLS.Supervise
 	}
 	clientsHTTP := clients
 	clientsHTTP.Mode = listen.HTTPOnly
@@ -97,21 +129,7 @@ func (s *Server) openPorts() error {
 		clients.Mode = listen.GRPCOnly
 	}
 	metrics := listen.Options{Mode: listen.HTTPOnly, Limit: listen.NewLimit(sideConnectionsMax), TLS: clients.TLS, Supervise: clients.Supervise}
-
-	if _, err := s.serve(cfg.Listen.Peer, s.peerPortOptions(), s.member.Handler()); err != nil {
-		return err
-	}
-	if p.client, err = s.serve(cfg.Listen.Client, clients, clientHandler); err != nil {
-		return err
-	}
-	if _, err := s.serve(cfg.Listen.ClientHTTP, clientsHTTP, clientHandler); err != nil {
-		return err
-	}
-	opened, err := s.serve(cfg.Listen.Metrics, metrics, s.access(cfg.HTTP.CORS).Protect(site.MetricsHandler()))
-	for _, port := range opened {
-		s.log.Info("serving metrics", "address", port.Addr().String())
-	}
-	return err
+	return [3]side{{cfg.Listen.Client, clients}, {cfg.Listen.ClientHTTP, clientsHTTP}, {cfg.Listen.Metrics, metrics}}
 }
 
 func (s *Server) peerPortOptions() listen.Options {
@@ -173,18 +191,30 @@ func (s *Server) ownNames() (names []string) {
 	return names
 }
 
-// serve opens ports until the member closes. No page may call a peer port, whatever --cors says.
+// serve opens ports until the member closes.
 func (s *Server) serve(urls []url.URL, options listen.Options, handler http.Handler) ([]*listen.Port, error) {
+	opened, closer, err := s.listen(urls, options, handler, s.api.Serve)
+	if err == nil {
+		s.atClose(closer)
+	}
+	return opened, err
+}
+
+// listen opens ports, and returns what closes them. No page may call a peer port, whatever --cors says.
+func (s *Server) listen(urls []url.URL, options listen.Options, handler http.Handler, serveGRPC func(net.Listener) error) (_ []*listen.Port, closer func() error, _ error) {
 	if options.Peer {
 		handler = s.access(nil).Protect(handler)
 	}
 	options.ReusePort, options.Log = s.config.Listen.ReusePort, s.log
 	opened, err := listen.Open(urls, options)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	httpServer := listen.NewHTTPServer(handler, options.MaxStreams, s.log)
-	s.atClose(func() error {
+	for _, port := range opened {
+		port.Serve(serveGRPC, httpServer.Serve)
+	}
+	return opened, func() error {
 		for _, port := range opened {
 			_ = port.Close() // the servers may have closed it already
 		}
@@ -193,11 +223,7 @@ func (s *Server) serve(urls []url.URL, options listen.Options, handler http.Hand
 			port.Wait()
 		}
 		return err
-	})
-	for _, port := range opened {
-		port.Serve(func(l net.Listener) error { return s.api.Serve(l) }, httpServer.Serve)
-	}
-	return opened, nil
+	}, nil
 }
 
 func (p *ports) logServing(log *slog.Logger) {

@@ -26,7 +26,13 @@ func (p probes) Overloaded() bool {
 // That is the check of liveness, so it passes in a dispute too: the operator then needs the member up.
 func (p probes) Read(ctx context.Context, serializable bool) error {
 	if serializable {
+		if p.Repairable() { // a restart would only set the repair back
+			return nil
+		}
 		return p.replica.Err()
+	}
+	if err := p.ledger.notWhole(); err != nil {
+		return err
 	}
 	if p.replica.Disputed() {
 		return rpctypes.ErrGRPCCorrupt

@@ -51,6 +51,8 @@ type Server struct {
 	log      *slog.Logger
 	registry *prometheus.Registry
 
+	dir       *datadir.Dir
+	ledger    *ledgerFile
 	resources *resourceMonitor
 	replica   *replica.Replica
 	member    *cluster.Participant
@@ -65,13 +67,21 @@ type Server struct {
 	closers     []func() error // run last first
 }
 
-// Start recovers or creates a member and opens its ports. ctx bounds only that.
+// Start recovers, creates or repairs a member, and opens its ports. ctx bounds only that.
 // The member serves clients once it has caught up with its cluster: see Ready.
-func Start(ctx context.Context, cfg *config.Config, options Options) (_ *Server, err error) {
+func Start(ctx context.Context, cfg *config.Config, options Options) (*Server, error) {
+	for {
+		if s, err := start(ctx, cfg, options); !errors.Is(err, ErrRepairDue) || ctx.Err() != nil {
+			return s, err
+		}
+	}
+}
+
+func start(ctx context.Context, cfg *config.Config, options Options) (_ *Server, err error) {
 	s := &Server{config: cfg, options: options, log: options.Logger, registry: prometheus.NewRegistry(), ready: make(chan struct{}), done: make(chan struct{})}
 	defer func() {
 		if err != nil {
-			err = errors.Join(err, s.closeAll())
+			err = errors.Join(s.caseOfStart(ctx, err), s.closeAll())
 		}
 	}()
 	s.logStart()
@@ -84,11 +94,16 @@ func Start(ctx context.Context, cfg *config.Config, options Options) (_ *Server,
 	if err != nil {
 		return nil, err
 	}
+	s.dir = dir
 	s.atClose(dir.Close)
 	if err := s.loadCertificates(); err != nil {
 		return nil, err
 	}
 	if err := s.openBackup(); err != nil {
+		return nil, err
+	}
+	sponsors, err := s.repairIfDue(ctx)
+	if err != nil {
 		return nil, err
 	}
 	remotes, err := s.prepare(ctx, dir)
@@ -99,7 +114,7 @@ func Start(ctx context.Context, cfg *config.Config, options Options) (_ *Server,
 	if err := s.openReplica(ctx, dir, tokens); err != nil {
 		return nil, err
 	}
-	if err := s.assemble(remotes); err != nil {
+	if err := s.assemble(append(remotes, sponsors...)); err != nil {
 		return nil, err
 	}
 	if err := s.openPorts(); err != nil {
@@ -136,7 +151,7 @@ func (s *Server) self() membership.Member {
 }
 
 func (s *Server) openReplica(ctx context.Context, dir *datadir.Dir, tokens *auth.Tokens) (err error) {
-	cfg, began := s.config, time.Now()
+	cfg, began, repairing := s.config, time.Now(), s.ledger.current().Case
 	s.replica, err = replica.Open(replica.Config{
 		Dir: dir, SegmentBytes: segmentBytes(dir), Registerer: s.registry,
 		Config: node.Config{
@@ -149,7 +164,7 @@ func (s *Server) openReplica(ctx context.Context, dir *datadir.Dir, tokens *auth
 			FlushEntries: cfg.History.SnapshotCount, CatchUpEntries: cfg.History.CatchupEntries,
 			StoreMemory: s.options.Memory.ForStore(0), HashEveryCompaction: cfg.Gates.CompactHashCheck,
 			RetainPeriod: cfg.History.RetainPeriod, RetainRevisions: cfg.History.RetainRevisions,
-			StrangersKeptOut: s.strangersKeptOut, Recorder: s.recorder(), Logger: s.log,
+			SeeksPromotion: repairing != nil && repairing.Voter, StrangersKeptOut: s.strangersKeptOut, Recorder: s.recorder(), Logger: s.log,
 		},
 	})
 	if err != nil {
@@ -178,7 +193,7 @@ func (s *Server) assemble(remotes []membership.Member) (err error) {
 	settings := cluster.Config{
 		Self: s.self(), Remotes: remotes, Client: s.ports.peerClient, PeerQueueBytes: s.options.Memory.PeerQueue(),
 		Heartbeat: cfg.Cluster.Heartbeat, ElectionTimeout: cfg.Cluster.ElectionTimeout,
-		StrictReconfig: cfg.Cluster.StrictReconfig, RaiseVersion: cfg.Cluster.RaiseVersion,
+		StrictReconfig: cfg.Cluster.StrictReconfig, RaiseVersion: cfg.Cluster.RaiseVersion, Sponsors: cfg.Cluster.SelfRepair, LearnersMax: cfg.Cluster.MaxLearners,
 		HashCheckEvery: cfg.Checks.CorruptInterval, Logger: s.log, Registerer: s.registry,
 	}
 	if cfg.Gates.CompactHashCheck {
@@ -190,6 +205,7 @@ func (s *Server) assemble(remotes []membership.Member) (err error) {
 		return err
 	}
 	s.registerMetrics()
+	s.registry.MustRegister(s.ledger)
 	return nil
 }
 
@@ -204,6 +220,7 @@ func (s *Server) run() {
 	s.background.Go(func() { s.sizeCache(ctx) })
 	s.background.Go(func() { s.scrub(ctx) })
 	s.background.Go(func() { s.runBackup(ctx) })
+	s.background.Go(func() { s.finishRepair(ctx) })
 	s.background.Go(func() { s.logWarnings(ctx) })
 	s.background.Go(func() {
 		if err := s.becomeReady(ctx); err != nil && ctx.Err() == nil {
@@ -258,15 +275,15 @@ func (s *Server) Ready() <-chan struct{} { return s.ready }
 func (s *Server) Done() <-chan struct{} { return s.done }
 
 // Err returns why the member has failed, or nil.
-func (s *Server) Err() error { return s.replica.Err() }
+func (s *Server) Err() error { return s.withLastCopyAdvice(s.replica.Err()) }
 
 // Close hands over any leadership, lets calls under way finish, and stops the member.
-// It returns the error with which the member has failed, if it has. Call it once.
+// It returns the error with which the member has failed, if it has: see ErrRepairDue. Call it once.
 func (s *Server) Close() error {
 	s.log.Info("closing etcd server", "name", s.config.Member.Name)
-	grace := 2 * s.config.Cluster.ElectionTimeout
-	if s.Err() != nil {
-		grace = 0
+	grace, failure := 2*s.config.Cluster.ElectionTimeout, s.Err()
+	if failure != nil {
+		grace, failure = 0, s.caseOfRun()
 	}
 	s.drainBackup()
 	if s.replica.Leading() != 0 {
@@ -280,7 +297,7 @@ func (s *Server) Close() error {
 	defer cancel()
 	s.api.Shutdown(ctx)
 	s.drainBackup() // again, for a member that had nobody to hand over to
-	if err := errors.Join(s.closeAll(), s.Err()); err != nil {
+	if err := errors.Join(s.closeAll(), cmp.Or(failure, s.Err())); err != nil {
 		return err
 	}
 	s.log.Info("closed etcd server", "name", s.config.Member.Name)

@@ -9,6 +9,8 @@ import (
 	"math/rand/v2"
 	"slices"
 
+	"github.com/plinthdb/plinth/internal/storage/disk"
+
 	"github.com/plinthdb/plinth/internal/format/keyspace"
 	"github.com/plinthdb/plinth/internal/format/membership"
 	"github.com/plinthdb/plinth/internal/format/raftlog"
@@ -23,6 +25,7 @@ type backend struct {
 	unflushed [][]schema.Row
 	flushed   []schema.Row
 	closed    bool
+	damaged   bool
 }
 
 var errClosed = errors.New("the backend is closed")
@@ -172,6 +175,9 @@ type backends map[wal.Generation]*backend
 func (all backends) OpenBackend(generation wal.Generation) (node.Backend, error) {
 	if all[generation] == nil {
 		return nil, fmt.Errorf("generation %d of the backend is gone", generation)
+	}
+	if all[generation].damaged {
+		return nil, disk.Damaged(statePath, "a start has found it")
 	}
 	all[generation].closed = false
 	return all[generation], nil

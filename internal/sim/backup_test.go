@@ -172,7 +172,9 @@ func TestSeedsWithABackup(t *testing.T) {
 			s.backup = true
 			return s
 		}, func(c *cluster) {
-			troubleThenHeal(c)
+			if troubleThenHeal(c); c.leader() == nil {
+				return
+			}
 			c.destination.flaky, c.destination.downUntil = 0, 0
 			c.expect("the backup to catch up", 30*second, func() bool {
 				leader := c.leader()

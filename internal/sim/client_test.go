@@ -298,5 +298,8 @@ func (c *cluster) membershipChanged(now *machine.Cluster) {
 
 // current returns the members that have not been removed.
 func (c *cluster) current() []*member {
-	return slices.DeleteFunc(slices.Clone(c.members), func(m *member) bool { return slices.Contains(c.history.membership.Removed, m.id) })
+	return slices.DeleteFunc(slices.Clone(c.members), func(m *member) bool {
+		_, listed := c.history.membership.Member(m.id)
+		return slices.Contains(c.history.membership.Removed, m.id) || m.drawn && !listed
+	})
 }

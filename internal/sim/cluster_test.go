@@ -11,6 +11,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/plinthdb/plinth/internal/format/schema"
+
 	"github.com/plinthdb/plinth/internal/replication/node"
 
 	"go.etcd.io/raft/v3/raftpb"
@@ -33,6 +35,7 @@ type ID = membership.ID
 // settings are what stays the same throughout a run.
 type settings struct {
 	founders                     int
+	learnersMax                  int
 	electionTicks                int
 	backlogBytes                 int64
 	pendingBytes                 int64
@@ -72,6 +75,7 @@ type cluster struct {
 	founding []*raftpb.Entry
 	leases   []int64 // that clients have asked for
 	oldCopy  *oldCopy
+	loans    [][]schema.Row // the states that sponsors have lent
 
 	destination *destination
 

@@ -25,6 +25,7 @@ const (
 func anySettings(rng *rand.Rand) settings {
 	return settings{
 		founders:       oneOf(rng, 1, 1, 3, 3, 3, 3, 3, 5),
+		learnersMax:    oneOf(rng, 1, 2),
 		electionTicks:  oneOf(rng, 4, 5, 10),
 		backlogBytes:   oneOf[int64](rng, 2<<10, 8<<10, 1<<20),
 		catchUpEntries: oneOf[uint64](rng, 0, 3, 1000),
@@ -56,9 +57,12 @@ func troubleThenHeal(c *cluster) {
 	faults := slices.DeleteFunc([]func(*member){
 		c.partition, c.partition, c.stall, c.stall, c.powerCut, (*member).lightFuse, (*member).restart, c.blackout, c.suspend, c.transfer,
 	}, func(func(*member)) bool { return c.chance(0.4) })
+	lasts := troubleLasts
 	// A lost member and a change of membership together may rightly cost the quorum.
-	if c.founders >= 3 && c.chance(0.2) {
-		faults = append(faults, c.damage, c.damage)
+	if c.founders >= 3 && c.chance(0.3) {
+		harms := []func(*member){c.damage, c.damageState, c.wipe}
+		faults = append(faults, oneOf(c.rng, harms...), oneOf(c.rng, harms...), oneOf(c.rng, harms...))
+		lasts *= 2 // so that the other faults hit every step of a repair
 	} else if c.founders >= 3 && c.chance(0.3) {
 		mistake := oneOf(c.rng, c.empty, c.setBack, c.setBack, c.restore)
 		faults = append(faults, mistake, mistake, mistake, mistake, c.clone)
@@ -74,8 +78,8 @@ func troubleThenHeal(c *cluster) {
 	c.logf("%+v", c.weather)
 	c.planSchemes()
 	faultEvery := oneOf(c.rng, 4*tick, 12*tick)
-	for nextFault := c.upTo(2 * c.election()); c.now < troubleLasts; c.pass(c.upTo(oneOf(c.rng, 2, 20, 2*tick))) {
-		m := oneOf(c.rng, c.members...)
+	for nextFault := c.upTo(2 * c.election()); c.now < lasts; c.pass(c.upTo(oneOf(c.rng, 2, 20, 2*tick))) {
+		m := oneOf(c.rng, c.machines()...)
 		if p := m.process; p != nil && p.ready {
 			p.after(0, p.anyRequest)
 		}
@@ -149,7 +153,7 @@ func (c *cluster) stallDirectory(m *member) { m.stallDirectory(c.aWhile()) }
 func (c *cluster) powerCut(m *member) { m.crash(c.aWhile()) }
 
 func (c *cluster) blackout(*member) {
-	for _, m := range c.members {
+	for _, m := range c.machines() {
 		m.crash(c.upTo(3 * tick))
 	}
 }
@@ -190,10 +194,10 @@ func (c *cluster) transfer(to *member) {
 	}
 }
 
-// damage flips a bit of the log while the power is off. It keeps to one member, so that a quorum is left.
+// damage flips a bit of the log while the power is off.
 func (c *cluster) damage(m *member) {
-	if i := slices.IndexFunc(c.members, func(m *member) bool { return m.flipped }); i >= 0 {
-		m = c.members[i]
+	if !c.mayHarm(m) {
+		return
 	}
 	c.note("flipped bit", m.id)
 	m.losePower()
@@ -217,11 +221,13 @@ func (c *cluster) reconfigure(m *member) {
 	case n < 7 && len(c.members) < membersMax:
 		p.add(oneOf(c.rng, raftpb.ConfChangeAddLearnerNode, raftpb.ConfChangeAddLearnerNode, raftpb.ConfChangeAddNode))
 	default:
-		p.changeMember(raftpb.ConfChangeRemoveNode, oneOf(c.rng, c.current()...).id, false)
+		leaving := oneOf(c.rng, c.current()...)
+		leaving.dismissed = true
+		p.changeMember(raftpb.ConfChangeRemoveNode, leaving.id, false)
 	}
 }
 
-// heal ends every fault and replaces a lost member. Each member must then write and read, and end in the same state.
+// heal ends every fault. Each member must then repair itself if need be, write and read, and end in the same state.
 func (c *cluster) heal() {
 	c.logf("heal")
 	c.weather = weather{}
@@ -233,12 +239,20 @@ func (c *cluster) heal() {
 		}
 		m.start()
 	}
-	for began := c.now; !c.replaceLost() || !c.everyoneServes() || !c.leasesEnd() || !c.converges(); {
+	for began := c.now; !c.repaired() || !c.everyoneServes() || !c.leasesEnd() || !c.converges(); {
 		if c.now > began+10*c.election() && c.leader() == nil && c.stranded() {
 			c.note("stranded", 0)
 			return
+		} else if c.now > began+10*c.election() && c.leader() == nil && c.noMajority() {
+			c.note("repairs wait for a majority", 0)
+			return
 		} else if c.now > began+healWithin {
 			failf("no progress after healing:%s", c.describe())
+		}
+	}
+	for _, m := range c.machines() {
+		if listed, _ := c.history.membership.Member(m.id); m.drawn && (listed.ID == 0 || listed.IsLearner) {
+			failf("member %d has been repaired, and does not vote:%s", m.id, c.describe())
 		}
 	}
 	for _, m := range c.current() {
@@ -260,29 +274,14 @@ func (c *cluster) stranded() bool {
 		voters := m.process.Cluster().Voters()
 		return len(voters) == 2 && slices.Contains(voters, m.id) && slices.ContainsFunc(voters, func(id ID) bool {
 			other := c.members[id-1]
+			if other.process == nil {
+				return false
+			}
 			theirs, _ := other.lastLogged()
 			ours, _ := m.lastLogged()
-			return other.process != nil && slices.Contains(other.process.Cluster().Removed, id) && theirs > ours
+			return slices.Contains(other.process.Cluster().Removed, id) && theirs > ours
 		})
 	})
-}
-
-func (c *cluster) replaceLost() (done bool) {
-	i := slices.IndexFunc(c.members, func(m *member) bool { return m.lost || m.impostor })
-	if i < 0 || len(c.members) > c.founders {
-		return true
-	}
-	if m := c.members[i]; !m.lost && !m.Restored { // it is still to find out, and stop
-		c.pass(tick)
-		return false
-	}
-	if leader := c.leader(); leader != nil && len(c.history.membership.Removed) == 0 {
-		leader.process.changeMember(raftpb.ConfChangeRemoveNode, c.members[i].id, false)
-	} else if leader != nil {
-		leader.process.add(raftpb.ConfChangeAddNode)
-	}
-	c.pass(3 * tick)
-	return false
 }
 
 func (c *cluster) everyoneServes() bool {
@@ -326,6 +325,9 @@ func (c *cluster) converges() bool {
 
 func (c *cluster) describe() (text string) {
 	for _, m := range c.members {
+		if m.ledger.Case != nil && !m.succeeded {
+			text += fmt.Sprintf("\n%d: %+v", m.id, *m.ledger.Case)
+		}
 		if p := m.process; p != nil {
 			conf := p.Cluster().ConfState()
 			text += fmt.Sprintf("\n%d: %+v, ready %v, applied %d, flushed %d, voters %v, learners %v",

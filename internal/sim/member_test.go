@@ -6,9 +6,11 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
-	"strings"
 	"testing/synctest"
 	"time"
+
+	"github.com/plinthdb/plinth/internal/format/membership"
+	"github.com/plinthdb/plinth/internal/replication/repair"
 
 	"go.etcd.io/raft/v3/raftpb"
 
@@ -36,8 +38,12 @@ type directory struct {
 type member struct {
 	c  *cluster
 	id ID
+	// address is the ID that the machine first had. A repair gives it a new member, at the same address.
+	address ID
 	directory
+	ledger  repair.Ledger
 	process *process
+	patient *patient // runs in place of a process
 
 	// Each is the time until which that part does nothing. A stalled log has no working directory.
 	logStalled, backendStalled, applierStalled millis
@@ -51,12 +57,20 @@ type member struct {
 	tampered    bool // its data is wrong, so it may be found out
 	force       bool // --force-new-cluster
 	lost        bool // it never runs again
+	foreign     bool // it has stopped for being of another history
+	dismissed   bool // the operator has asked for its removal
+	drawn       bool // a patient has asked for its ID
+	succeeded   bool // a member with a new ID has its machine
 }
 
 func (c *cluster) newMember() *member {
-	m := &member{c: c, id: ID(len(c.members) + 1)}
+	m := &member{c: c, id: ID(len(c.members) + 1), address: ID(len(c.members) + 1)}
 	c.members = append(c.members, m)
 	return m
+}
+
+func (m *member) self() membership.Member {
+	return membership.Member{ID: m.id, Name: m.address.String(), PeerURLs: peerRecord(m.address).PeerURLs, ClientURLs: []string{"sim://client"}}
 }
 
 func (m *member) logOptions() wal.Options {
@@ -84,7 +98,7 @@ func (m *member) create(founding []*raftpb.Entry, rows []schema.Row) {
 }
 
 func (m *member) flags() history.Flags {
-	return history.Flags{Self: peerRecord(m.id), Force: m.force, SameURL: func(a, b string) bool { return a == b }}
+	return history.Flags{Self: m.self(), Force: m.force, SameURL: func(a, b string) bool { return a == b }}
 }
 
 // open recovers a node from the member's directory, as far as a real start goes before it checks its flags.
@@ -95,15 +109,13 @@ func (m *member) open() (*process, error) {
 		return nil, err
 	}
 	if !m.recovered(contents.Records) {
-		return nil, disk.ErrDamaged
+		return nil, disk.Damaged("0", "its last record is gone, as only the simulation can tell")
 	}
 	tokens, err := auth.NewTokens("simple", time.Minute, c.clock)
 	must(err)
 	p := &process{member: m, log: log, impostor: m.impostor, connected: map[*process]bool{}, met: map[ID]uint64{}, holders: map[string]auth.Holder{}}
-	self := peerRecord(m.id)
-	self.Name, self.ClientURLs = m.id.String(), []string{"sim://client"}
 	p.Node, err = node.Open(node.Config{
-		Self: self, Directory: m.Directory, Machine: machine.Config{LeaseTTLMin: 1, LearnersMax: 2, RecentBytes: c.recentBytes, Tokens: tokens},
+		Self: m.self(), SeeksPromotion: m.ledger.Case != nil && m.ledger.Case.Voter, Directory: m.Directory, Machine: machine.Config{LeaseTTLMin: 1, LearnersMax: c.learnersMax, RecentBytes: c.recentBytes, Tokens: tokens},
 		Heartbeat: tick.duration(), ElectionTimeout: c.election().duration(),
 		BacklogBytes: c.backlogBytes, PendingBytes: c.pendingBytes, RequestBytesMax: 1 << 20,
 		FlushEntries: c.flushEntries, CatchUpEntries: c.catchUpEntries,
@@ -111,7 +123,10 @@ func (m *member) open() (*process, error) {
 		StrangersKeptOut: func(authEnabled bool) bool { return authEnabled }, Observe: p.observe, Recorder: p.newUploader(),
 		StoreMemory: cmp.Or(c.storeMemory, 1<<30), Steps: c.steps, Random: c.rng.Uint64, Logger: slog.New(slog.DiscardHandler),
 	}, p, m.backends, log, contents)
-	must(err)
+	if err != nil {
+		return nil, errors.Join(err, log.Close())
+	}
+	p.sponsor = p.newSponsor()
 	if contents.Commit < p.Applied().Index {
 		c.note("commit index raised", m.id)
 	}
@@ -121,7 +136,10 @@ func (m *member) open() (*process, error) {
 
 func (m *member) start() {
 	c := m.c
-	if m.process != nil || m.lost {
+	if m.process != nil || m.patient != nil || m.lost {
+		return
+	} else if m.review() {
+		m.beginRepair()
 		return
 	}
 	p, err := m.open()
@@ -142,13 +160,6 @@ func (m *member) start() {
 	case errors.Is(err, errPowerCut):
 		c.note("power cut in recovery", m.id)
 		m.crash(c.upTo(tick))
-	case m.flipped && errors.Is(err, disk.ErrDamaged):
-		c.note("damage refused", m.id)
-		m.lost = true
-	case m.flipPending && m.diskLost && strings.Contains(err.Error(), "is missing, empty or an old copy"):
-		// The flip has hit the one record which says that the second disk is not needed.
-		c.note("damage refused", m.id)
-		m.lost = true
 	default:
 		m.failed(err)
 	}
@@ -170,12 +181,26 @@ func (m *member) recovered(records uint64) bool {
 
 // failed ends a member that has stopped itself, which only one that deserves it may do.
 func (m *member) failed(err error) {
-	if !errors.Is(err, history.ErrUnfit) || !m.impostor && !m.tampered {
+	c := m.c
+	damage, damaged := errors.AsType[*disk.Damage](err)
+	switch {
+	case damaged && damage.Path == statePath:
+		c.note("damage to the state found", m.id)
+	case damaged && m.flipped:
+		c.note("damage refused", m.id)
+	case errors.Is(err, history.ErrUnfit) && (m.impostor || m.tampered || c.history.membership.Replaced(m.id)):
+		c.note("found unfit", m.id)
+	case errors.Is(err, history.ErrForeign) && m.Restored:
+		c.note("found foreign", m.id)
+		m.kill()
+		m.lost, m.foreign = true, true
+		return
+	default:
 		failf("member %d stops: %v", m.id, err)
 	}
-	m.c.note("found unfit", m.id)
-	m.kill()
-	m.lost = true
+	if !m.openCase(err) {
+		failf("member %d cannot be repaired of this: %v", m.id, err)
+	}
 }
 
 func (m *member) logged() wal.Contents {
@@ -196,7 +221,7 @@ func (m *member) lastLogged() (last, commit raftlog.Index) {
 // kill ends the process. What it wrote to the log stays in the page cache.
 func (m *member) kill() {
 	p := m.process
-	m.process = nil
+	m.process, m.patient = nil, nil
 	for _, d := range m.drives {
 		d.locked(func() { d.off = true })
 		d.thaw()

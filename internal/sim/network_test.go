@@ -1,6 +1,10 @@
 package sim
 
 import (
+	"errors"
+
+	"github.com/plinthdb/plinth/internal/replication/repair"
+
 	"go.etcd.io/raft/v3"
 	"go.etcd.io/raft/v3/raftpb"
 
@@ -59,6 +63,9 @@ func (p *process) meet(peer *process, g *history.Greeting) bool {
 // dial opens a stream to each peer that has none, if the way is clear in both directions.
 func (p *process) dial() {
 	c := p.c
+	for _, vacancy := range repair.Awaited(p.Cluster().Membership, c.clock()) {
+		p.request(vacancy.Last().ID, true, false, func(*process) {})
+	}
 	for _, m := range p.Cluster().Members {
 		if m.ID == p.id || int(m.ID) > len(c.members) {
 			continue
@@ -70,6 +77,9 @@ func (p *process) dial() {
 		default:
 			accepted := peer.meet(p, overTheWire(p.Greet(m.ID)))
 			p.connected[peer] = p.meet(peer, peer.Greet(p.id)) && accepted
+			if err := p.Meet(peer.id, peer.Greet(p.id)); errors.Is(err, history.ErrOtherHistory) {
+				p.Foreign(peer.id, err)
+			}
 		}
 	}
 }

@@ -39,7 +39,9 @@ func (c *cluster) takeCopy(m *member) {
 
 // allCanTell reports whether every other member has durably seen more records of m's log than so many.
 func (c *cluster) allCanTell(m *member, records uint64) bool {
-	return !slices.ContainsFunc(c.members, func(other *member) bool { return other.impostor || other != m && other.witnessed[m.id] <= records })
+	return !m.succeeded && !slices.ContainsFunc(c.machines(), func(other *member) bool {
+		return other.impostor || other.ledger.Case != nil || other != m && other.witnessed[m.id] <= records
+	})
 }
 
 func (c *cluster) swapDirectory(m *member, mistake string, swap func()) {
@@ -84,17 +86,17 @@ func (c *cluster) restore(m *member) {
 
 // clone starts a copy of a member's directory at another address, with the flags of another cluster.
 func (c *cluster) clone(m *member) {
-	if m.impostor || m.directoryIsStalled() {
+	if !m.isSound() || m.drawn || m.directoryIsStalled() {
 		return
 	}
-	twin := &member{c: c, id: m.id, directory: m.copy()}
+	twin := &member{c: c, id: m.id, address: m.address, directory: m.copy()}
 	p, err := twin.open()
 	must(err)
 	stored, flags := p.Stored(), twin.flags()
 	flags.Self.Name, flags.Self.PeerURLs, flags.OtherURLs = m.id.String(), []string{"sim://elsewhere"}, []string{"sim://stranger"}
 	moved, err := history.CheckFlags(stored, flags)
 	if moved {
-		err = history.CheckMove(stored, flags, history.Whereabouts{Original: m.process != nil, Listed: peerRecord(m.id).PeerURLs})
+		err = history.CheckMove(stored, flags, history.Whereabouts{Original: m.process != nil, Listed: m.self().PeerURLs})
 	}
 	if c.note("cloned", m.id); err == nil {
 		failf("a copy of member %d may start at another address", m.id)

@@ -58,6 +58,14 @@ var plants = []plant{
 		"m.Records <= l.Runs[i+1].After", "true"},
 	{"a member tells of a record before it is synced", "replication/node",
 		"w.log.Cut(record.Cut)", "w.log.Cut(record.Cut); n.witness.keeper.Promised(w.log.Records() + 2)"},
+
+	{"a member that has lost its log comes back, to vote under its old ID", "replication/repair",
+		`case best.Verdict == "":`,
+		`case c.Kind == Member && c.Files.Member != 0: c.NewID = c.Files.Member; return Reply{Answer: Answer{Verdict: Join}}, nil; case best.Verdict == "":`},
+	{"a member that gets a peer's state forgets its vote", "replication/node",
+		"Vote: contents.Vote, Commit: at.Index", "Commit: at.Index"},
+	{"a repair removes an ID as an operator would", "state/machine",
+		"wanted.Vacancy.IsOf(m.ID) {", "wanted.Vacancy.IsOf(0) {"},
 }
 
 // apply returns the file that the plant changes, and its new contents.

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"testing/synctest"
 
+	"github.com/plinthdb/plinth/internal/replication/repair"
+
 	"github.com/plinthdb/plinth/internal/backup/upload"
 
 	"go.etcd.io/raft/v3/raftpb"
@@ -42,6 +44,10 @@ type process struct {
 
 	connected map[*process]bool // the two have met, so their messages carry no greeting
 	met       map[ID]uint64     // what will be witnessed once the log has written another record
+
+	sponsor   *repair.Sponsor
+	borrower  ID
+	lentUntil millis
 
 	ready    bool
 	waiting  []func() (done bool) // clients' calls
@@ -235,7 +241,10 @@ func (p *process) serve() {
 			p.Auth.MarkCurrent()
 		}
 	}
-	if p.Disputed() && !p.impostor && !p.c.anyTampered() {
+	if p.Whole() {
+		p.ledger.Close()
+	}
+	if p.Disputed() && !p.impostor && !p.c.anyTampered() && !p.c.history.membership.Replaced(p.id) {
 		failf("member %d doubts its state for no reason", p.id)
 	}
 	waiting := p.waiting

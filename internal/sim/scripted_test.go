@@ -23,7 +23,7 @@ const (
 
 func calm(founders int, backlogBytes int64) settings {
 	return settings{
-		founders: founders, electionTicks: 10, backlogBytes: backlogBytes, catchUpEntries: 5, segmentBytes: 4 << 10, recentBytes: 1 << 20,
+		founders: founders, learnersMax: 2, electionTicks: 10, backlogBytes: backlogBytes, catchUpEntries: 5, segmentBytes: 4 << 10, recentBytes: 1 << 20,
 		pendingBytes: 64 << 20, flushEntries: 1, steps: node.StepSizes{Entries: 256, BatchBytes: 1 << 20, PurgeRows: 4096, KeptLogBytes: 1 << 20},
 		networkTakes: 1, syncTakes: 2, backendTakes: 5, flushEvery: tick,
 	}

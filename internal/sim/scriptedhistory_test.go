@@ -29,7 +29,7 @@ func TestForceNewClusterActsOnce(t *testing.T) {
 			for _, m := range c.members {
 				if m != survivor {
 					m.losePower()
-					m.lost = true
+					m.lost, m.dismissed = true, true
 				}
 			}
 		}
@@ -71,7 +71,7 @@ func TestWrongValueIsOutvoted(t *testing.T) {
 		c.tamper(wrong)
 		wrong.start()
 		p := wrong.process
-		c.expect("the member to stop", 2*c.election(), func() bool { return wrong.lost })
+		c.expect("the member to stop", 2*c.election(), func() bool { return wrong.ledger.Due() })
 		c.pass(5 * c.election())
 		c.require("that it never served, and no alarm", !p.ready && !c.corruptIsRaised())
 		c.write(leader, 1, 0)
@@ -92,10 +92,10 @@ func TestWrongValueWithNoMajorityRaisesCorrupt(t *testing.T) {
 		c.pass(c.election())
 		ours, theirs := leader.process.read(), wrong.process.read()
 		c.pass(tick)
-		c.require("two members that run, and give no data", ours.refused != nil && theirs.refused != nil && !wrong.lost)
+		c.require("two members that run, and give no data", ours.refused != nil && theirs.refused != nil && !wrong.ledger.Due())
 
 		away.start()
-		c.expect("a verdict", 3*c.election(), func() bool { return wrong.lost && !leader.process.Disputed() })
+		c.expect("a verdict", 3*c.election(), func() bool { return wrong.ledger.Due() && !leader.process.Disputed() })
 		c.require("an alarm that waits for the operator", c.corruptIsRaised())
 		leader.process.submit(alarm(pb.AlarmRequest_DEACTIVATE, pb.AlarmType_CORRUPT), auth.Root)
 		c.pass(5 * c.election())
@@ -119,7 +119,7 @@ func TestSetBackMemberIsCaughtWhenItsWitnessReturns(t *testing.T) {
 				c.swapDirectory(setBack, "set back", func() { setBack.directory = old })
 				unaware.start()
 				c.pass(3 * c.election())
-				c.require("that nobody can tell", !setBack.lost && unaware.process.connected[setBack.process])
+				c.require("that nobody can tell", !setBack.ledger.Due() && unaware.process.connected[setBack.process])
 
 				// The witness first hears of the member's new run from the other.
 				for _, m := range followers {
@@ -135,7 +135,7 @@ func TestSetBackMemberIsCaughtWhenItsWitnessReturns(t *testing.T) {
 				} else {
 					c.cut(unaware.id, setBack.id, 0)
 				}
-				c.expect("the member to stop", c.election(), func() bool { return setBack.lost })
+				c.expect("the member to stop", c.election(), func() bool { return setBack.ledger.Due() })
 			})
 		})
 	}

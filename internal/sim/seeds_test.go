@@ -42,7 +42,7 @@ func TestSeeds(t *testing.T) {
 		"snapshot installed", "member added", "overload", "power cut in a record", "commit index raised", "damage refused",
 		"log moved to directory 1", "full disk", "lease expired", "lease renewed", "write denied", "revision watched", "step of a purge",
 		"emptied", "set back", "restored", "cloned", "found unfit", "second disk lost", "token accepted", "refused under an alarm", "query",
-		"log read for a follower",
+		"log read for a follower", "wiped", "joined under a new ID", "state grafted", "found foreign", "repairs wait for a majority",
 	} {
 		if seen[what] == 0 {
 			t.Errorf("no seed reached this: %s", what)

@@ -54,6 +54,19 @@ func TestThreeMembersLoseTheirLeader(t *testing.T) {
 	}
 }
 
+func TestEmptiedMemberRepairsItself(t *testing.T) {
+	server := harness.Server(t)
+	store := harness.Start(t, Kubeadm36, server, server, server)
+	k := Start(t, store)
+	k.Populate(t)
+	emptied, _ := store.Leader()
+	emptied.Forget()
+	k.Survive(t, emptied.Empty)
+	emptied.AwaitVote()
+	other := store.Members[slices.IndexFunc(store.Members, func(m *harness.Member) bool { return m != emptied })]
+	k.Survive(t, other.Kill) // the quorum now needs the member that was emptied
+}
+
 func testProbes(t *testing.T, m *harness.Member) {
 	for _, path := range []string{"/health?exclude=NOSPACE&serializable=true", "/health?serializable=false", "/livez", "/readyz"} {
 		if _, err := harness.Get(harness.HTTPClient(nil), m.MetricsURL+path, http.StatusOK); err != nil {

@@ -33,6 +33,8 @@ type Member struct {
 	// MarkLost is Plinth's own note about a learner that early patches of etcd may list as a voter:
 	// see etcdversion.DropsLearnerMark. Members need not agree on it.
 	MarkLost bool `json:"markLost,omitempty"`
+	// Succeeds is empty unless a repair has added the member. Members need not agree on it either.
+	Succeeds Succession `json:"succeeds,omitzero"`
 }
 
 // CompareIDs orders members by ID.
@@ -54,6 +56,8 @@ func (m Member) Proto() *pb.Member {
 type MemberChange struct {
 	Member
 	IsPromote bool `json:"isPromote"`
+	// Vacancy goes with a removal that is part of a repair. etcd reads no context of a removal.
+	Vacancy *Vacancy `json:"vacancy,omitempty"`
 }
 
 // Row returns the member's row.
@@ -65,7 +69,7 @@ func (m Member) Row() schema.Row {
 // Entry returns the log entry that makes a change to a member, for the request with the given ID.
 func (c MemberChange) Entry(kind raftpb.ConfChangeType, requestID uint64) *raftpb.Entry {
 	change := &raftpb.ConfChange{Id: new(requestID), Type: kind.Enum(), NodeId: new(uint64(c.ID))}
-	if kind != raftpb.ConfChangeRemoveNode {
+	if kind != raftpb.ConfChangeRemoveNode || c.Vacancy != nil {
 		change.Context, _ = json.Marshal(c)
 	}
 	data, _ := proto.Marshal(change) // so do bytes and numbers

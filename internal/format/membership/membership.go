@@ -17,6 +17,8 @@ import (
 type Membership struct {
 	Members []Member // by ID
 	Removed []ID
+	// Vacancies each belong to a removed ID, in whose row they are kept.
+	Vacancies []Vacancy
 }
 
 // Founders returns the members of a new cluster, given their peer URLs by name, and the one named self.
@@ -84,6 +86,10 @@ func (ms *Membership) Load(row schema.Row) error {
 			return err
 		}
 		ms.Removed = append(ms.Removed, id)
+		var v Vacancy
+		if json.Unmarshal(row.Value, &v) == nil && v.IsOf(id) { // otherwise it is etcd's one word
+			ms.Vacancies = append(ms.Vacancies, v)
+		}
 	}
 	return nil
 }
@@ -94,7 +100,11 @@ func (ms Membership) Rows() (rows []schema.Row) {
 		rows = append(rows, m.Row())
 	}
 	for _, id := range ms.Removed {
-		rows = append(rows, RemovedRow(id))
+		row := RemovedRow(id)
+		if i := slices.IndexFunc(ms.Vacancies, func(v Vacancy) bool { return v.IsOf(id) }); i >= 0 {
+			row = ms.Vacancies[i].Row()
+		}
+		rows = append(rows, row)
 	}
 	return rows
 }

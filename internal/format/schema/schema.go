@@ -95,3 +95,6 @@ func AtPosition(rows Rows, index, term uint64) Rows {
 			yield(Row{Bucket: BucketMeta, Key: []byte(MetaTerm), Value: Uint64(term)}, nil)
 	}
 }
+
+// AuthEnabled is the key in BucketAuth whose value is the byte 1 while auth is on.
+const AuthEnabled = "authEnabled"

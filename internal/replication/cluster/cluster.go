@@ -18,6 +18,7 @@ import (
 
 	"github.com/plinthdb/plinth/internal/format/membership"
 	"github.com/plinthdb/plinth/internal/replication/peer"
+	"github.com/plinthdb/plinth/internal/replication/repair"
 	"github.com/plinthdb/plinth/internal/replication/replica"
 	"github.com/plinthdb/plinth/internal/state/machine"
 )
@@ -31,6 +32,9 @@ type Config struct {
 
 	Heartbeat, ElectionTimeout   time.Duration
 	StrictReconfig, RaiseVersion bool
+	// Sponsors says that this member helps others to repair themselves.
+	Sponsors    bool
+	LearnersMax int
 
 	// Each of these is off if it is zero.
 	HashCheckEvery, CompactionCheckEvery time.Duration
@@ -44,6 +48,7 @@ type Participant struct {
 	config    Config
 	replica   *replica.Replica
 	transport *peer.Transport
+	sponsor   *repair.Sponsor
 	metrics   metrics
 
 	removed func()
@@ -57,6 +62,9 @@ func New(r *replica.Replica, config Config) *Participant {
 		config.Logger.Warn("the member has been permanently removed from the cluster")
 		time.AfterFunc(config.ElectionTimeout, func() { close(m.gone) }) // whoever asked for it is still to be answered
 	})
+	m.sponsor = &repair.Sponsor{
+		Node: r.Node, Cluster: r.ClusterID(), History: r.HistoryID(), LearnersMax: config.LearnersMax, ElectionTimeout: config.ElectionTimeout, Borrower: r.Borrower,
+	}
 	m.transport = peer.New(peer.Config{
 		ID: r.ID(), ClusterID: r.ClusterID(), PeerURLs: config.Self.PeerURLs, Client: config.Client, QueueBytes: config.PeerQueueBytes,
 		Local: forPeers{m}, Witness: r, HistoryID: r.HistoryID(), Logger: config.Logger, Registerer: config.Registerer,
@@ -83,7 +91,7 @@ func (m *Participant) ClusterChanged(c *machine.Cluster) {
 	for _, id := range c.Removed {
 		m.metrics.knownPeers.DeleteLabelValues(m.replica.ID().String(), id.String())
 	}
-	if slices.Contains(c.Removed, m.replica.ID()) {
+	if slices.Contains(c.Removed, m.replica.ID()) && !c.Replaced(m.replica.ID()) {
 		m.removed()
 	}
 }

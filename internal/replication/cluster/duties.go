@@ -37,6 +37,7 @@ func (m *Participant) Run(ctx context.Context) {
 	}
 	every(m.config.ElectionTimeout/2, m.decideVersion)
 	every(m.config.Heartbeat, m.newJudge().run)
+	every(2*m.config.Heartbeat, m.beckon)
 	every(2*m.config.ElectionTimeout, m.restoreLearnerMarks)
 	every(m.config.HashCheckEvery, m.checkCurrentHashes)
 	every(m.config.CompactionCheckEvery, m.compactionCheck())

@@ -25,10 +25,35 @@ type ID = membership.ID
 // ErrUnfit is the class of every finding after which this member must stay out of its cluster.
 var ErrUnfit = errors.New("this member cannot take part in its cluster")
 
-// Unfit returns an ErrUnfit that says what was found, and gives the commands that mend it.
+// ErrForeign is the class of the error with which a member stops whose peers are not of its cluster.
+var ErrForeign = errors.New("the data directory belongs to another cluster or history than its peers")
+
+// Unfitness is an ErrUnfit that says what was found, and gives the commands that mend it by hand.
+type Unfitness struct {
+	Self    membership.Member
+	Finding string
+	// StateOnly means that nothing is held against the log.
+	StateOnly bool
+}
+
+// Unfit returns an *Unfitness that concerns the whole member.
 func Unfit(self membership.Member, finding string) error {
-	return fmt.Errorf("%w: %s. To mend it, run `etcdctl member remove %s` and `etcdctl member add %s --peer-urls %s` against a sound member, "+
+	return &Unfitness{Self: self, Finding: finding}
+}
+
+func (u *Unfitness) Error() string {
+	return fmt.Sprintf("%v: %s. %s", ErrUnfit, u.Finding, ByHand(u.Self))
+}
+func (u *Unfitness) Unwrap() error { return ErrUnfit }
+
+// ByHand says how an operator replaces a member. Its ID is zero if that is not known.
+func ByHand(self membership.Member) string {
+	id := "ID"
+	if self.ID != 0 {
+		id = self.ID.String()
+	}
+	return fmt.Sprintf("To mend it, run `etcdctl member remove %s` and `etcdctl member add %s --peer-urls %s` against a sound member, "+
 		"move this member's data directory away, and start it with the --initial-cluster that `member add` prints and --initial-cluster-state=existing. "+
 		"If no quorum of sound members is left, stop them all and start the one with the newest data once with --force-new-cluster, or restore a snapshot",
-		ErrUnfit, finding, self.ID, self.Name, strings.Join(self.PeerURLs, ","))
+		id, self.Name, strings.Join(self.PeerURLs, ","))
 }

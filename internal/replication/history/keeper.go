@@ -28,6 +28,8 @@ type notes struct {
 	Marks map[ID]Memory `json:"marks,omitempty"`
 	// Finding, once set, keeps the member out for good. Its witness may be gone at the next start.
 	Finding string `json:"finding,omitempty"`
+	// StateOnly says that the finding ends with the state that it is about.
+	StateOnly bool `json:"stateOnly,omitempty"`
 	// Forced says that --force-new-cluster has acted, and has been given at every start since.
 	Forced bool `json:"forced,omitempty"`
 }
@@ -73,25 +75,57 @@ func (k *Keeper) Forced() bool {
 	return k.notes.Forced
 }
 
-// Finding returns why this member must stay out of its cluster, or nothing.
-func (k *Keeper) Finding() string {
+// Unfit returns why this member must stay out of its cluster, or nil.
+func (k *Keeper) Unfit(self membership.Member) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	return k.notes.Finding
+	if k.notes.Finding == "" {
+		return nil
+	}
+	return &Unfitness{self, k.notes.Finding, k.notes.StateOnly}
 }
 
-// Condemn keeps the member out of its cluster from now on. The first finding stands.
+// Condemn keeps the member out of its cluster from now on.
 func (k *Keeper) Condemn(finding string) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.condemnLocked(finding)
 }
 
+// condemnLocked lets the first finding stand, unless that is only about the state.
 func (k *Keeper) condemnLocked(finding string) {
-	if k.notes.Finding == "" {
-		k.notes.Finding = finding
+	if finding != "" && (k.notes.Finding == "" || k.notes.StateOnly) {
+		k.notes.Finding, k.notes.StateOnly = finding, false
 		k.changes++
 	}
+}
+
+// CondemnState keeps the member out until StateReplaced.
+func (k *Keeper) CondemnState(finding string) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.notes.Finding == "" {
+		k.notes.Finding, k.notes.StateOnly = finding, true
+		k.changes++
+	}
+}
+
+// StateReplaced ends a finding about the state. Its note must be in the record that names the new state.
+func (k *Keeper) StateReplaced() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.notes.StateOnly {
+		k.notes.Finding, k.notes.StateOnly = "", false
+		k.changes++
+	}
+}
+
+// Remembers reports whether this member has met, or been told of, a run of another.
+func (k *Keeper) Remembers(id ID) bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	_, marked := k.notes.Marks[id]
+	return marked
 }
 
 // Fork begins a new history, for --force-new-cluster. What the old members remember of this one
@@ -159,6 +193,9 @@ func (k *Keeper) Greet(to ID, members membership.Membership) *Greeting {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	g := &Greeting{From: k.dir.Member, History: k.dir.History, Lineage: k.notes.Lineage, Records: k.records, Marks: map[ID]Memory{}}
+	if members.Replaced(to) {
+		g.Replaced = to
+	}
 	for id, memory := range k.notes.Marks {
 		if _, current := members.Member(id); current || id == to {
 			g.Marks[id] = memory
@@ -202,6 +239,10 @@ func (k *Keeper) Meet(peer ID, g *Greeting, members membership.Membership, belie
 func (k *Keeper) judgeSelf(g *Greeting, believed bool) error {
 	if g.History != 0 && k.dir.History != 0 && g.History != k.dir.History {
 		return ErrOtherHistory
+	}
+	if g.Replaced == k.dir.Member && believed && k.notes.Origin == k.dir.Origin {
+		k.condemnLocked(Replaced)
+		return ErrUnfit
 	}
 	mark, found := k.gap(g.Marks[k.dir.Member])
 	if !found {

@@ -76,7 +76,7 @@ func (m *member) meets(other *member, ours, theirs error) {
 
 func (m *member) isFound(what string) {
 	m.t.Helper()
-	if finding := m.Finding(); !strings.Contains(finding, what) {
+	if finding := m.notes.Finding; !strings.Contains(finding, what) {
 		m.t.Fatalf("the finding is %q, and should say %q", finding, what)
 	}
 }
@@ -208,8 +208,8 @@ func TestMemberThatStartedOverIsNotCondemned(t *testing.T) {
 func TestPeerThatIsNotBelievedStopsNobody(t *testing.T) {
 	a, _, _ := three(t)
 	b := newMember(t, 2)
-	if err := b.Meet(1, a.greet(b), everyone, false); !errors.Is(err, ErrOtherHistory) || b.Finding() != "" {
-		t.Fatalf("got %v, and the finding %q", err, b.Finding())
+	if err := b.Meet(1, a.greet(b), everyone, false); !errors.Is(err, ErrOtherHistory) || b.notes.Finding != "" {
+		t.Fatalf("got %v, and the finding %q", err, b.notes.Finding)
 	}
 }
 

@@ -104,6 +104,8 @@ type Greeting struct {
 	Records uint64 `json:"records"`
 	// Marks has the addressee's, and those of the other members: what one has seen, all can tell.
 	Marks map[ID]Memory `json:"marks,omitempty"`
+	// Replaced is the addressee's ID, if a repair has removed it. That member must not take it for an operator's removal.
+	Replaced ID `json:"replaced,omitempty"`
 }
 
 // ParseGreeting is the inverse of Greeting.String. It returns nil for no text.

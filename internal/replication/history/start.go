@@ -115,3 +115,6 @@ func HasStarted(members []membership.Member, id ID) bool {
 
 // Emptied is the finding about a member with no past that HasStarted. Scripts look for its first words.
 const Emptied = "it has already been bootstrapped, but its data directory is empty, so it has forgotten what it acknowledged"
+
+// Replaced is the finding about a directory whose ID a repair has removed.
+const Replaced = "a repair has replaced its ID since this data directory was last used"

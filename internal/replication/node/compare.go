@@ -64,6 +64,14 @@ func (c *comparison) greets(peer membership.ID) {
 	}
 }
 
+// Greets reports whether a member has greeted in this run, as etcd and the first release of Plinth never do.
+func (n *Node) Greets(peer membership.ID) bool {
+	c := &n.witness.comparison
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Contains(c.greeters, peer)
+}
+
 // ownReport enters this member's samples in the tally, and returns them with the members that can compare.
 func (n *Node) ownReport() (history.Report, []membership.ID) {
 	c, members := &n.witness.comparison, n.Cluster()
@@ -139,7 +147,8 @@ func (n *Node) compareStates(now time.Time) {
 	}
 	s := n.standing()
 	if s.Outvoted != 0 {
-		n.condemn(fmt.Sprintf("its data differs from that of a majority of the members, at entry %d", s.Outvoted))
+		n.witness.keeper.CondemnState(fmt.Sprintf("its data differs from that of a majority of the members, at entry %d", s.Outvoted))
+		n.condemn("")
 		return
 	}
 	if len(s.Differ) > 0 && !slices.Equal(s.Differ, c.differ) {

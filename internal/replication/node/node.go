@@ -12,7 +12,7 @@
 //	Flush        makes the backend durable, so that the log can be cut
 //	Purge        removes from the backend what a compaction has dropped
 //	KV.WarmUp    brings the current values into memory, if they fit
-//	Duties       expires leases, compacts, and compares this member's state with the others'
+//	Duties       expires leases, compacts, compares this member's state with the others', and ends its repair
 package node
 
 import (
@@ -58,6 +58,8 @@ type Config struct {
 	// StrangersKeptOut says that a caller of the peer port who is no member may be somebody with no
 	// right to the data, even while auth is off. Its word is then not enough to stop this member.
 	StrangersKeptOut func(authEnabled bool) bool
+	// SeeksPromotion is for a learner that has replaced a voter. The membership says so too, unless it came from etcd.
+	SeeksPromotion bool
 	// Observe, if set, is shown every run of entries as it is applied, before anyone is answered.
 	Observe func([]*raftpb.Entry)
 	// Recorder, if set, is told of every change to the state.
@@ -187,6 +189,8 @@ type Node struct {
 	witness   witness
 	arrival   arrival
 	retention retention
+	presence  presence
+	promotion promotion
 
 	status  atomic.Pointer[consensus.Status]
 	applied atomic.Pointer[raftlog.Position] // published in the machine's views
@@ -226,4 +230,6 @@ func (n *Node) Duties(now time.Time) {
 	n.expireLeases(now)
 	n.compactIfDue(now)
 	n.compareStates(now)
+	n.takeAttendance()
+	n.seekPromotion(now)
 }

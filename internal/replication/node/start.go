@@ -23,6 +23,7 @@ func Open(config Config, host Host, disk Disk, log *wal.Log, contents wal.Conten
 	n := &Node{KV: m.KV.Reader, Leases: m.Leases.Reader(), Auth: m.Auth, Docket: &m.Docket, config: config, host: host, disk: disk, machine: m}
 	n.KV.SetMemory(config.StoreMemory)
 	n.status.Store(&consensus.Status{})
+	n.presence.members = map[membership.ID]sighting{}
 	n.waiters.init(n)
 	n.loop.init(n)
 	n.applier.tasks.wake = n.waker(Applier)
@@ -55,14 +56,20 @@ func (n *Node) Stored() history.Stored {
 // ForceIsSpent reports whether --force-new-cluster has acted, and has been left in the flags since.
 func (n *Node) ForceIsSpent() bool { return n.witness.keeper.Forced() }
 
-// ErrMismatch is the class of Begin's error when the log does not go on from the backend.
-var ErrMismatch = errors.New("the log and the backend do not fit together")
+// The classes of Begin's error when the log does not go on from the backend.
+var (
+	ErrBackendBehind = errors.New("the backend is older than the log needs")
+	ErrMismatch      = errors.New("the log and the backend do not fit together")
+)
 
 // Begin makes a new run durable, so that the member may greet its peers. With force, which is the
 // flag --force-new-cluster, it first drops every other member, unless ForceIsSpent.
 func (n *Node) Begin(force bool) error {
 	keeper, contents := n.witness.keeper, n.logWriter.recovered
 	if _, err := raftlog.After(contents.Entries, n.Applied(), contents.Commit); err != nil {
+		if len(contents.Entries) == 0 || raftlog.PositionOf(contents.Entries[0]).Index > n.Applied().Index+1 {
+			return fmt.Errorf("%w: %v", ErrBackendBehind, err)
+		}
 		return fmt.Errorf("%w: %v", ErrMismatch, err)
 	}
 	members := n.machine.MembersAfter(contents.Entries)
@@ -78,8 +85,8 @@ func (n *Node) Begin(force bool) error {
 		keeper.Fork(membership.ID(n.config.Random()))
 		members = membership.Membership{}
 	}
-	if finding := keeper.Finding(); finding != "" {
-		return errors.Join(history.Unfit(n.config.Self, finding), n.Refused(force))
+	if err := keeper.Unfit(n.config.Self); err != nil {
+		return errors.Join(err, n.Refused(force))
 	}
 	n.logWriter.recovered = wal.Contents{} // the driver takes the entries over
 	// The note and a forced change are in one record, so that the flag acts exactly once.

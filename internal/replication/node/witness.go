@@ -53,6 +53,9 @@ func (n *Node) Mark() history.Mark { return n.witness.keeper.Mark() }
 // Knows reports whether a mark was taken of this member, or of a directory that it has met.
 func (n *Node) Knows(m history.Mark) bool { return n.witness.keeper.Knows(m) }
 
+// Remembers reports whether this member knows another to have run.
+func (n *Node) Remembers(id membership.ID) bool { return n.witness.keeper.Remembers(id) }
+
 // Greet returns this member's greeting to a peer, or nil if it has none for strangers.
 func (n *Node) Greet(to membership.ID) *history.Greeting {
 	if n.keepsOriginSecret() {
@@ -72,7 +75,9 @@ func (n *Node) keepsOriginSecret() bool {
 func (n *Node) Meet(peer membership.ID, g *history.Greeting) error {
 	members := n.Cluster().Membership
 	_, known := members.Member(peer)
-	believed := known || !n.config.StrangersKeptOut(n.Auth.Policy().Enabled())
+	n.Heard(peer)
+	hasNoData := len(members.Members) == 0
+	believed := known || hasNoData || !n.config.StrangersKeptOut(n.Auth.Policy().Enabled())
 	if !believed && g != nil && n.keepsOriginSecret() {
 		believed = g.Marks[n.ID()].Origin == n.Mark().Origin
 	}
@@ -167,10 +172,13 @@ func (w *witness) tick() {
 	if w.untriedFor++; w.untriedFor > n.electionTicks() {
 		w.allTried.Store(true)
 	}
+	if n.Cluster().Replaced(n.ID()) {
+		n.condemn(history.Replaced)
+	}
 	if w.condemned.Load() {
 		// A disk that has stalled must not keep the member alive.
 		if w.condemnedFor++; noted || w.condemnedFor > 3*n.electionTicks() {
-			n.host.Fail(history.Unfit(n.config.Self, w.keeper.Finding()))
+			n.host.Fail(w.keeper.Unfit(n.config.Self))
 		}
 	}
 }

@@ -108,7 +108,7 @@ func (c *Client) do(ctx context.Context, method, peerURL, path string, header ht
 	if resp.StatusCode != http.StatusOK && resp.StatusCode != http.StatusNoContent {
 		text, _ := readBody(resp.Body, maxSmallBody) // the status stands without it
 		_ = resp.Body.Close()
-		return nil, fmt.Errorf("%s: %w", peer.Redacted(), &refusal{resp.StatusCode, strings.TrimSpace(string(text)), resp.Header.Get(headerGreeting)})
+		return nil, fmt.Errorf("%s: %w", peer.Redacted(), &refusal{resp.StatusCode, strings.TrimSpace(string(text)), resp.Header.Get(headerGreeting), resp.Header.Get(headerCluster)})
 	}
 	return resp, nil
 }

@@ -15,6 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/plinthdb/plinth/internal/replication/repair"
+
 	"github.com/plinthdb/plinth/internal/replication/history"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -275,8 +277,12 @@ func (n *node) Greet(membership.ID) *history.Greeting {
 }
 
 func (n *node) Meet(membership.ID, *history.Greeting) error { return nil }
-func (n *node) Tried(membership.ID)                         {}
-func (n *node) Newborn() bool                               { return false }
-func (n *node) Listed([]membership.Member) error            { return nil }
-func (n *node) Reported(membership.ID, history.Report)      {}
-func (n *node) Alone() bool                                 { return false }
+func (n *node) Foreign(membership.ID, error)                {}
+func (n *node) Hear(context.Context, repair.Plea) (repair.Answer, error) {
+	return repair.Answer{Verdict: repair.Refer}, nil
+}
+func (n *node) Tried(membership.ID)                    {}
+func (n *node) Newborn() bool                          { return false }
+func (n *node) Listed([]membership.Member) error       { return nil }
+func (n *node) Reported(membership.ID, history.Report) {}
+func (n *node) Alone() bool                            { return false }

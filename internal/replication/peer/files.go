@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"go.etcd.io/raft/v3/raftpb"
 	"google.golang.org/protobuf/proto"
 
@@ -226,10 +227,17 @@ func (t *Transport) serveOffer(w http.ResponseWriter, r *http.Request, sender me
 var errNoSuchFile = errors.New("no such checkpoint or file")
 
 func (l *link) fetcher(checkpoint membership.ID) Fetch {
+	return fetcher(l.counters.received, func(ctx context.Context, name string) (*http.Response, error) {
+		return l.do(ctx, http.MethodGet, pathCheckpoint+checkpoint.String()+"/"+name, nil)
+	})
+}
+
+// fetcher returns the Fetch that asks for each file with get, and counts the bytes in received unless that is nil.
+func fetcher(received prometheus.Counter, get func(ctx context.Context, name string) (*http.Response, error)) Fetch {
 	return func(ctx context.Context, name string) (io.ReadCloser, error) {
 		ctx, cancel := context.WithCancel(ctx)
-		body := &fetchedFile{link: l, cancel: cancel, watchdog: time.AfterFunc(filePatience, cancel)}
-		resp, err := l.do(ctx, http.MethodGet, pathCheckpoint+checkpoint.String()+"/"+name, nil) //nolint:bodyclose // fetchedFile.Close does
+		body := &fetchedFile{received: received, cancel: cancel, watchdog: time.AfterFunc(filePatience, cancel)}
+		resp, err := get(ctx, name) //nolint:bodyclose // fetchedFile.Close does
 		body.watchdog.Stop()
 		if err == nil {
 			body.from = resp.Body
@@ -245,7 +253,7 @@ func (l *link) fetcher(checkpoint membership.ID) Fetch {
 
 // A fetchedFile is the body of an answer, whose reads fail once the peer has been silent for filePatience.
 type fetchedFile struct {
-	link     *link
+	received prometheus.Counter
 	from     io.ReadCloser
 	cancel   context.CancelFunc
 	watchdog *time.Timer // runs only during reads: a slow disk here is not the peer's fault
@@ -255,7 +263,9 @@ func (f *fetchedFile) Read(p []byte) (int, error) {
 	f.watchdog.Reset(filePatience)
 	defer f.watchdog.Stop()
 	n, err := f.from.Read(p)
-	f.link.counters.received.Add(float64(n))
+	if f.received != nil {
+		f.received.Add(float64(n))
+	}
 	return n, err
 }
 

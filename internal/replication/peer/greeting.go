@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net/http"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -21,6 +22,8 @@ type Witness interface {
 	Meet(peer membership.ID, g *history.Greeting) error
 	// Tried reports a request to a peer that has failed.
 	Tried(peer membership.ID)
+	// Foreign reports that a peer's own address has answered from another cluster or history.
+	Foreign(peer membership.ID, why error)
 	// While Newborn, each peer's list of members goes to Listed before anything else of that peer's.
 	Newborn() bool
 	Listed([]membership.Member) error
@@ -51,7 +54,9 @@ func (t *Transport) meet(ctx context.Context, id membership.ID, header http.Head
 
 func (l *link) meet(ctx context.Context, answer http.Header) error {
 	greets, err := l.t.meet(ctx, l.id, answer)
-	l.greets.Store(greets)
+	if l.greets.Store(greets); errors.Is(err, history.ErrOtherHistory) {
+		l.t.cfg.Witness.Foreign(l.id, err)
+	}
 	return err
 }
 
@@ -84,7 +89,13 @@ func (l *link) refused(r *refusal) {
 	if g, _ := history.ParseGreeting(r.greeting); g != nil && g.From == l.id {
 		err = l.t.cfg.Witness.Meet(l.id, g)
 	}
-	if !r.saysRemoved() || errors.Is(err, history.ErrOtherHistory) {
+	if errors.Is(r.cause(), rpctypes.ErrGRPCClusterIDMismatch) {
+		l.t.cfg.Witness.Foreign(l.id, fmt.Errorf("cluster ID mismatch: this member is of cluster %s, and the peer of cluster %.20q", l.t.cfg.ClusterID, r.cluster))
+	} else if errors.Is(err, history.ErrOtherHistory) {
+		l.t.cfg.Witness.Foreign(l.id, err)
+	}
+	// A member that is unfit may have been removed by its own repair. If an operator did it, the repair finds that out.
+	if !r.saysRemoved() || errors.Is(err, history.ErrOtherHistory) || errors.Is(err, history.ErrUnfit) {
 		return
 	}
 	// A peer with a new past has been forced into a cluster of its own. The members that it dropped

@@ -35,6 +35,8 @@ func (t *Transport) Handler() http.Handler {
 	mux.Handle("GET "+pathCheckpoint+"{id}/{name}", t.fromPeer(t.serveFile))
 	mux.Handle("POST "+pathReport, t.fromPeer(t.serveReport))
 	mux.Handle("POST "+pathRenewAll, t.fromPeer(t.serveRenewAll))
+	mux.HandleFunc("POST "+pathPlea, t.servePlea)
+	mux.HandleFunc("GET "+pathLoan+"{patient}/{id}/{name}", t.serveLoan)
 	mux.HandleFunc("GET "+pathProbe, t.serveProbe)
 	mux.HandleFunc("GET "+pathVersion, t.serveVersion)
 	mux.HandleFunc("GET "+pathMembers, t.serveMembers)

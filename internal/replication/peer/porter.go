@@ -5,9 +5,11 @@ import (
 	"errors"
 	"math/rand/v2"
 	"net/http"
+	"sync/atomic"
 
 	"github.com/plinthdb/plinth/internal/format/etcdversion"
 	"github.com/plinthdb/plinth/internal/format/membership"
+	"github.com/plinthdb/plinth/internal/replication/repair"
 )
 
 // A Porter answers the peer port of a member that has not opened its cluster's state yet, so that
@@ -15,6 +17,7 @@ import (
 type Porter struct {
 	token  membership.ID // random
 	called chan Caller
+	proof  atomic.Pointer[string]
 }
 
 // A Caller is a member that has sent a request meant for one of its peers.
@@ -26,14 +29,21 @@ type Caller struct {
 
 // NewPorter returns a porter that nobody has called.
 func NewPorter() *Porter {
-	return &Porter{token: membership.ID(rand.Uint64()), called: make(chan Caller, 1)}
+	return &Porter{token: membership.ID(rand.Uint64()), called: make(chan Caller, 16)}
 }
 
-// Called receives the first caller.
+// Called receives the callers. It drops those that come faster than they are taken.
 func (p *Porter) Called() <-chan Caller { return p.called }
 
-// ServeHTTP refuses every request in a way that makes a peer try again.
+// Show has the porter show the proof of a plea to whoever asks, in place of any earlier one.
+func (p *Porter) Show(plea repair.Plea) { p.proof.Store(new(plea.Proof())) }
+
+// ServeHTTP refuses every other request in a way that makes a peer try again.
 func (p *Porter) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if proof := p.proof.Load(); proof != nil && r.URL.Path == pathProof {
+		replyJSON(w, proof, nil)
+		return
+	}
 	from, errFrom := membership.ParseID(r.Header.Get(headerFrom))
 	cluster, errCluster := membership.ParseID(r.Header.Get(headerCluster))
 	if errFrom == nil && errCluster == nil {

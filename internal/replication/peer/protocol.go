@@ -105,6 +105,7 @@ type refusal struct {
 	status   int
 	text     string
 	greeting string
+	cluster  string
 }
 
 func (r *refusal) Error() string {

@@ -22,6 +22,7 @@ import (
 	"go.etcd.io/raft/v3/raftpb"
 
 	"github.com/plinthdb/plinth/internal/format/membership"
+	"github.com/plinthdb/plinth/internal/replication/repair"
 )
 
 // Local is this server, as its peers use it. Its methods are called concurrently, and never
@@ -53,6 +54,8 @@ type Local interface {
 	HashKV(ctx context.Context, rev int64) (*pb.HashKVResponse, error)
 	Promote(ctx context.Context, id membership.ID, token string) ([]membership.Member, error)
 	DowngradeEnabled(ctx context.Context) (bool, error)
+	// Hear answers the plea of a member under repair, which may come from anyone.
+	Hear(ctx context.Context, plea repair.Plea) (repair.Answer, error)
 }
 
 // Config is what a Transport needs. Every field is required.
@@ -83,6 +86,7 @@ type Transport struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup // one for each link that has not wound down
 	intakes intakes
+	pleas   chan struct{} // holds a token for each that is being heard
 
 	mu      sync.RWMutex
 	links   map[membership.ID]*link // nil once closed
@@ -96,6 +100,7 @@ func New(cfg Config) *Transport {
 		metrics: newMetrics(cfg.Registerer, cfg.ID),
 		log:     &quietLog{Logger: cfg.Logger},
 		removed: sync.OnceFunc(func() { cfg.Local.Removed() }),
+		pleas:   make(chan struct{}, pleasMax),
 		links:   map[membership.ID]*link{},
 	}
 	t.ctx, t.cancel = context.WithCancel(context.Background())

@@ -24,10 +24,7 @@ import (
 // table that the backend replaces meanwhile.
 const loanPatience = 5 * time.Minute
 
-var (
-	errLoanIdle = fmt.Errorf("the peer fetched nothing new for %v", loanPatience)
-	errTermOver = errors.New("this member no longer leads in that term")
-)
+var errLoanOver = errors.New("this member no longer leads in that term, or the peer needs no snapshot any more")
 
 // loans holds the checkpoints that peers may fetch. Raft has one snapshot under way for each follower.
 type loans struct {
@@ -88,13 +85,15 @@ func (r *Replica) sendFiles(asked *raftpb.Message) error {
 		defer watching.Wait()
 		ctx, cancel := context.WithCancelCause(r.ctx)
 		defer cancel(nil)
-		watching.Go(func() { cancel(r.watchLoan(ctx, c, raftlog.Term(asked.GetTerm()))) })
+		watching.Go(func() {
+			cancel(r.watchLoan(ctx, c, loanPatience, func() bool { return r.Leading() == raftlog.Term(asked.GetTerm()) }))
+		})
 		return r.network.OfferFiles(ctx, node.SnapshotMessage(asked, c.Position, c.Members, c.ClusterVersion), id)
 	})
 }
 
 // watchLoan returns once a checkpoint is no longer worth keeping.
-func (r *Replica) watchLoan(ctx context.Context, c *backend.Checkpoint, term raftlog.Term) error {
+func (r *Replica) watchLoan(ctx context.Context, c *backend.Checkpoint, patience time.Duration, wanted func() bool) error {
 	ticker := time.NewTicker(r.config.Heartbeat)
 	defer ticker.Stop()
 	for sent, movedAt := c.Sent(), time.Now(); ; {
@@ -104,12 +103,12 @@ func (r *Replica) watchLoan(ctx context.Context, c *backend.Checkpoint, term raf
 			return nil
 		}
 		switch {
-		case r.Leading() != term:
-			return errTermOver
+		case !wanted():
+			return errLoanOver
 		case c.Sent() != sent:
 			sent, movedAt = c.Sent(), time.Now()
-		case time.Since(movedAt) > loanPatience:
-			return errLoanIdle
+		case time.Since(movedAt) > patience:
+			return fmt.Errorf("the peer fetched nothing new for %v", patience)
 		}
 	}
 }
@@ -121,7 +120,7 @@ func (r *Replica) ReceiveFiles(ctx context.Context, sender membership.ID, m *raf
 	defer cancel()
 	defer context.AfterFunc(r.ctx, cancel)()
 	return r.receive(sender, m, func(receipt *node.Receipt) error {
-		got, err := backend.Fetch(ctx, files{r}.options(receipt.Generation()), datadir.Format, source)
+		got, err := backend.Fetch(ctx, files{r}.options(receipt.Generation()), r.config.Dir.IncomingPath(), datadir.Format, source)
 		if err != nil {
 			return err
 		}
@@ -130,4 +129,14 @@ func (r *Replica) ReceiveFiles(ctx context.Context, sender membership.ID, m *raf
 		}
 		return checkDescribes(m, uint64(got.Position.Index), got.Members)
 	})
+}
+
+// DropIncoming removes the files of a snapshot that never finished, unless one is arriving.
+func (r *Replica) DropIncoming() error {
+	receipt, err := r.BeginReceipt(nil)
+	if err != nil {
+		return nil //nolint:nilerr // the files are in use
+	}
+	defer receipt.End()
+	return r.config.Dir.FS.RemoveAll(r.config.Dir.IncomingPath())
 }

@@ -8,6 +8,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -50,13 +51,14 @@ type Network interface {
 type Replica struct {
 	*node.Node
 
-	config  Config
-	log     *wal.Log
-	network Network
-	metrics metrics
-	exports exports
-	loans   loans
-	begun   bool
+	config   Config
+	log      *wal.Log
+	network  Network
+	metrics  metrics
+	exports  exports
+	loans    loans
+	borrower atomic.Pointer[borrower]
+	begun    bool
 
 	timeline *timeline // nil unless calls are traced
 
@@ -74,7 +76,7 @@ type Replica struct {
 func Open(config Config) (_ *Replica, err error) {
 	dir := config.Dir
 	config.Self.ID, config.Random = dir.Member, rand.Uint64
-	config.Directory = history.Directory{Member: dir.Member, Origin: dir.Log, History: dir.History, Restored: dir.Restored}
+	config.Directory = directoryOf(dir)
 	config.PendingBytes = min(config.BacklogBytes/2, 128<<20)
 	config.Steps = node.StepSizes{Entries: 256, BatchBytes: backend.BatchBytesMax, PurgeRows: 4096, KeptLogBytes: 1 << 30}
 	r := &Replica{config: config, metrics: newMetrics(config.Registerer), exports: newExports(), messages: make(chan *raftpb.Message, 64)}
@@ -112,8 +114,11 @@ func (r *Replica) Begin(force bool) error {
 		return datadir.Explain(err)
 	}
 	err := r.Node.Begin(force)
-	if errors.Is(err, node.ErrMismatch) {
-		return disk.Damaged(dir.Home(), "%v, as in a copy made while the member ran, or if the last record of the log or of a MANIFEST file fails its checksum", err)
+	const cause = "%v, as in a copy made while the member ran, or if the last record of %s fails its checksum"
+	if errors.Is(err, node.ErrBackendBehind) {
+		return disk.Damaged(dir.StatePath(generation), cause, err, "a MANIFEST file")
+	} else if errors.Is(err, node.ErrMismatch) {
+		return disk.Damaged(dir.Home(), cause, err, "the log")
 	}
 	r.begun = err == nil
 	return datadir.Explain(err)

@@ -19,16 +19,17 @@ func (r *Replica) Scrub(ctx context.Context, bytesPerSecond int64) error {
 	defer cancel()
 	defer context.AfterFunc(r.ctx, cancel)()
 	reader := disk.Paced(ctx, disk.Uncached(r.config.Dir.FS), bytesPerSecond)
-	err := r.config.Dir.CheckIdentity(reader)
+	dir := r.config.Dir
+	within, err := dir.Home(), dir.CheckIdentity(reader)
 	if err == nil {
-		err = r.log.Scrub(reader)
+		within, err = dir.LogOptions().Dir, r.log.Scrub(reader)
 	}
 	if err == nil {
-		state, _ := r.Backend()
-		err = state.(pebbleBackend).Scrub(reader)
+		state, generation := r.Backend()
+		within, err = dir.StatePath(generation), state.(pebbleBackend).Scrub(reader)
 	}
 	if errors.Is(err, syscall.EIO) {
-		err = disk.Damaged(r.config.Dir.Home(), "%v", err)
+		err = disk.Damaged(within, "%v", err)
 	}
 	switch {
 	case errors.Is(err, disk.ErrDamaged):

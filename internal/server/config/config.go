@@ -92,6 +92,7 @@ type Cluster struct {
 	StrictReconfig  bool
 	MaxLearners     int
 	RaiseVersion    bool
+	SelfRepair      bool
 }
 
 // Discovery finds the initial cluster through DNS or through another cluster.

@@ -128,6 +128,7 @@ func table(d *draft) []group {
 			opt("election-timeout", count(&d.Cluster.ElectionTimeout, time.Millisecond), "1000", "Milliseconds without a leader before an election: from five heartbeats to 50000."),
 			opt("strict-reconfig-check", boolean(&d.Cluster.StrictReconfig), "true", "Refuse a change of members that would lose the quorum."),
 			opt("max-learners", number(&d.Cluster.MaxLearners, 0, math.MaxInt32), "1", "Most learners in the cluster at once.").is(experimental),
+			opt("self-repair", boolean(&d.Cluster.SelfRepair), "true", "Let a member whose files are damaged or lost get them back from its peers, and help them to do the same. Plinth only."),
 			opt("raise-cluster-version", boolean(&d.Cluster.RaiseVersion), "false", "Let the version of an imported or joined cluster rise to its lowest member's. Otherwise it is held. Plinth only."),
 		),
 		section("Client TLS", 0, append(tlsOptions(&d.ClientTLS, client, "", "client-transport-security.", "clients"),

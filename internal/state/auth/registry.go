@@ -15,7 +15,7 @@ import (
 
 // Keys in schema.BucketAuth.
 const (
-	rowEnabled  = "authEnabled"
+	rowEnabled  = schema.AuthEnabled
 	rowRevision = "authRevision"
 )
 

@@ -32,7 +32,7 @@ type Downgrade struct {
 }
 
 func (c *Cluster) clone() *Cluster {
-	members := membership.Membership{Members: slices.Clone(c.Members), Removed: slices.Clone(c.Removed)}
+	members := membership.Membership{Members: slices.Clone(c.Members), Removed: slices.Clone(c.Removed), Vacancies: slices.Clone(c.Vacancies)}
 	return &Cluster{members, c.Version, c.Downgrade, slices.Clone(c.Alarms)}
 }
 
@@ -144,7 +144,7 @@ func (c *Cluster) change(change *raftpb.ConfChange, learnersMax int, edits *sche
 	case adds && exists:
 		return rpctypes.ErrGRPCMemberExist
 	case kind == raftpb.ConfChangeRemoveNode:
-		return c.remove(member, edits)
+		return c.remove(member, change.Context, edits)
 	case wanted.IsPromote && kind == raftpb.ConfChangeAddNode:
 		if !member.IsLearner {
 			return rpctypes.ErrGRPCMemberNotLearner
@@ -161,20 +161,38 @@ func (c *Cluster) change(change *raftpb.ConfChange, learnersMax int, edits *sche
 	default:
 		member = wanted.Member
 		member.IsLearner = kind == raftpb.ConfChangeAddLearnerNode
+		c.fillVacancies(member, edits)
 	}
 	c.save(member, edits)
 	return nil
 }
 
-func (c *Cluster) remove(m membership.Member, edits *schema.Edits) error {
+func (c *Cluster) remove(m membership.Member, context []byte, edits *schema.Edits) error {
 	if !m.IsLearner && len(c.ConfState().Voters) == 1 {
 		return rpctypes.ErrGRPCMemberNotEnoughStarted // Raft cannot be left with no voter
 	}
 	c.Members = slices.DeleteFunc(c.Members, func(other membership.Member) bool { return other.ID == m.ID })
 	c.Removed = append(c.Removed, m.ID)
 	edits.Remove(schema.BucketMembers, []byte(m.ID.String()))
-	*edits = append(*edits, membership.RemovedRow(m.ID))
+	row := membership.RemovedRow(m.ID)
+	var wanted membership.MemberChange
+	if json.Unmarshal(context, &wanted) == nil && wanted.Vacancy != nil && wanted.Vacancy.IsOf(m.ID) {
+		c.Vacancies, row = append(c.Vacancies, *wanted.Vacancy), wanted.Vacancy.Row()
+	}
+	*edits = append(*edits, row)
 	return nil
+}
+
+// fillVacancies drops the vacancy that a new member succeeds to. An operator who adds one has gone
+// by a list that shows no vacancies, so that ends them all.
+func (c *Cluster) fillVacancies(added membership.Member, edits *schema.Edits) {
+	c.Vacancies = slices.DeleteFunc(c.Vacancies, func(v membership.Vacancy) bool {
+		filled := len(added.Succeeds.Former) == 0 || added.Succeeds.Had(v.Last().ID)
+		if filled {
+			*edits = append(*edits, membership.RemovedRow(v.Last().ID))
+		}
+		return filled
+	})
 }
 
 // usesAnyOf reports whether a member other than except has one of the peer URLs.

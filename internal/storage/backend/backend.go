@@ -8,6 +8,7 @@ package backend
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -40,6 +41,7 @@ type DB struct {
 	db           *pebble.DB
 	options      Options
 	tableOptions sstable.ReaderOptions
+	source       string // see listing.Source
 
 	mu      sync.Mutex
 	users   sync.WaitGroup  // calls under way, which Close waits for
@@ -73,7 +75,7 @@ func Open(o Options) (*DB, error) {
 }
 
 func open(o Options, create bool) (*DB, error) {
-	s := &DB{options: o, shortcut: shortcut{open: map[uint64]*openTable{}, buffers: make(chan *block.BufferPool, buffersKept)}}
+	s := &DB{options: o, source: rand.Text(), shortcut: shortcut{open: map[uint64]*openTable{}, buffers: make(chan *block.BufferPool, buffersKept)}}
 	s.shortcut.stale.Store(true)
 	s.closing, s.cancel = context.WithCancelCause(context.Background())
 	s.wedged, s.wedge = context.WithCancelCause(context.Background())

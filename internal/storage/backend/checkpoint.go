@@ -27,10 +27,11 @@ type Summary struct {
 	Position       raftlog.Position
 	Members        membership.Membership
 	ClusterVersion string
+	AuthEnabled    bool
 }
 
-// summarize opens a closed store just long enough to read its first few rows.
-func summarize(o Options) (summary Summary, err error) {
+// Summarize opens a closed store just long enough to read its first few rows.
+func Summarize(o Options) (summary Summary, err error) {
 	o.ReadOnly, o.Failed = true, nil
 	s, err := Open(o)
 	if err != nil {
@@ -38,11 +39,14 @@ func summarize(o Options) (summary Summary, err error) {
 	}
 	defer func() { err = errors.Join(err, s.Close()) }()
 	for row, err := range s.Rows() {
-		if err != nil || row.Bucket > schema.BucketMembersRemoved {
+		if err != nil || row.Bucket > schema.BucketAuth {
 			return summary, err
 		}
 		if row.Bucket == schema.BucketCluster && string(row.Key) == schema.ClusterVersion {
 			summary.ClusterVersion = string(row.Value)
+		}
+		if row.Bucket == schema.BucketAuth && string(row.Key) == schema.AuthEnabled {
+			summary.AuthEnabled = bytes.Equal(row.Value, []byte{1})
 		}
 		if err := errors.Join(summary.Position.Load(row), summary.Members.Load(row)); err != nil {
 			return summary, disk.Damaged(o.Dir, "row %.64q in bucket %s: %v", row.Key, row.Bucket, err)
@@ -88,8 +92,8 @@ func (s *DB) Checkpoint(dir string, format int) (*Checkpoint, error) {
 	err := s.unlessWedged(func() error { defer s.done(); return s.db.Checkpoint(dir) })
 	if err != nil {
 		err = s.classify(err)
-	} else if c.Summary, err = summarize(c.options); err == nil {
-		err = c.list(format)
+	} else if c.Summary, err = Summarize(c.options); err == nil {
+		err = c.list(listing{Format: format, Source: s.source})
 	}
 	if err != nil {
 		return nil, errors.Join(err, c.Remove())
@@ -97,13 +101,12 @@ func (s *DB) Checkpoint(dir string, format int) (*Checkpoint, error) {
 	return c, nil
 }
 
-func (c *Checkpoint) list(format int) error {
+func (c *Checkpoint) list(l listing) error {
 	names, err := c.options.FS.List(c.options.Dir)
 	if err != nil {
 		return err
 	}
 	slices.Sort(names)
-	l := listing{Format: format}
 	for _, name := range names {
 		if kindOf(name) == otherFile {
 			continue

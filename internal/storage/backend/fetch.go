@@ -42,37 +42,45 @@ var (
 )
 
 // Fetch copies another member's checkpoint into a directory that does not exist, durably, and checks
-// every block of it. A file that breaks off is fetched again, and those that have arrived are kept.
-// A checkpoint of another format is errors.ErrUnsupported. After an error the caller must remove the directory.
-func Fetch(ctx context.Context, o Options, format int, source Source) (Summary, error) {
+// every block of it. A checkpoint of another format is errors.ErrUnsupported.
+//
+// The files gather in incoming. One that breaks off is fetched again. Those that have arrived stay
+// there after an error or a crash, and a later call goes on from them.
+func Fetch(ctx context.Context, o Options, incoming string, format int, source Source) (Summary, error) {
 	var l listing
 	if err := persevere(ctx, func() error { return l.fetch(ctx, source) }); err != nil {
 		return Summary{}, fmt.Errorf("fetch the listing: %w", err)
 	}
-	size, err := l.check(format)
+	if err := l.check(format); err != nil {
+		return Summary{}, err
+	}
+	missing, err := l.resume(o.FS, incoming)
 	if err != nil {
 		return Summary{}, err
 	}
-	if err := disk.MakeDir(o.FS, o.Dir); err != nil {
-		return Summary{}, err
+	var size uint64
+	for _, f := range missing {
+		size += uint64(f.Size)
 	}
-	if usage, err := o.FS.GetDiskUsage(o.Dir); err == nil && usage.AvailBytes < uint64(size) {
-		return Summary{}, fmt.Errorf("the snapshot needs %d bytes in %s, and the disk has %d free", size, o.Dir, usage.AvailBytes)
+	if usage, err := o.FS.GetDiskUsage(incoming); err == nil && usage.AvailBytes < size {
+		return Summary{}, fmt.Errorf("the snapshot needs %d bytes in %s, and the disk has %d free", size, incoming, usage.AvailBytes)
 	}
+	gathering := o
+	gathering.Dir = incoming
 	// The small files go first: the manifest is checked through its marker, and is the likeliest to be refused.
 	for _, kind := range []fileKind{markerFile, manifestFile, tableFile} {
-		if err := fetchAll(ctx, o, source, l.Files, kind); err != nil {
+		if err := fetchAll(ctx, gathering, source, missing, kind); err != nil {
 			return Summary{}, err
 		}
 	}
-	if err := disk.SyncDir(o.FS, o.Dir); err != nil {
+	if err := errors.Join(o.FS.Remove(o.FS.PathJoin(incoming, sourceName)), disk.SyncDir(o.FS, incoming)); err != nil {
 		return Summary{}, err
 	}
-	summary, err := summarize(o)
+	summary, err := Summarize(gathering)
 	if err != nil { // it says nothing of this member's own state, so it must not pass for damage
 		return Summary{}, fmt.Errorf("the files of the snapshot do not make a store: %v", err)
 	}
-	return summary, nil
+	return summary, disk.Rename(o.FS, incoming, o.Dir)
 }
 
 func (l *listing) fetch(ctx context.Context, source Source) error {
@@ -145,17 +153,23 @@ func (f file) fetch(ctx context.Context, o Options, source Source, buffer []byte
 		return fmt.Errorf("%w: %w", errBrokenOff, err)
 	}
 	defer func() { _ = body.Close() }()
-	to, err := o.FS.Create(o.FS.PathJoin(o.Dir, f.Name), vfs.WriteCategoryUnspecified)
+	name := f.Name
+	if kindOf(name) == tableFile {
+		name += partSuffix
+	}
+	to, err := o.FS.Create(o.FS.PathJoin(o.Dir, name), vfs.WriteCategoryUnspecified)
 	if err != nil {
 		return err
 	}
 	if err := errors.Join(copyChecked(to, body, f.Size, buffer), to.Close()); err != nil {
 		return err
 	}
-	if err = checkFile(o.FS, o.Dir, f.Name); err != nil && !outside(err) {
+	if err = checkFile(o.FS, o.Dir, name); err != nil && !outside(err) {
 		return fmt.Errorf("%w: %v", errBadCopy, err)
+	} else if err != nil || name == f.Name {
+		return err
 	}
-	return err
+	return o.FS.Rename(o.FS.PathJoin(o.Dir, name), o.FS.PathJoin(o.Dir, f.Name))
 }
 
 // copyChecked writes size bytes durably, if they are followed by their checksum and nothing more.

@@ -8,7 +8,9 @@ import (
 	"io"
 	"io/fs"
 	"log/slog"
+	"runtime"
 	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/plinthdb/plinth/internal/format/raftlog"
@@ -30,7 +32,7 @@ func TestFetchRefusesAWrongListing(t *testing.T) {
 		disktest.Must(t, json.Unmarshal(c.listing, &l))
 		change(&l)
 		to := Options{FS: disktest.New(), Dir: "/copy", Logger: o.Logger}
-		return Fetch(t.Context(), to, 2, func(_ context.Context, name string) (io.ReadCloser, error) {
+		return Fetch(t.Context(), to, to.Dir+".incoming", 2, func(_ context.Context, name string) (io.ReadCloser, error) {
 			if name != listingName {
 				return c.Open(name)
 			}
@@ -66,5 +68,55 @@ func TestFetchRefusesAWrongListing(t *testing.T) {
 	}
 	if _, err := c.Open("../state/LOCK"); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("a name outside the checkpoint: %v", err)
+	}
+}
+
+func TestFetchGoesOnFromTheTablesOfTheSameStore(t *testing.T) {
+	o := Options{FS: disktest.New(), Dir: "/state", Logger: slog.New(slog.DiscardHandler)}
+	disktest.Must(t, Create(o, schema.AtPosition(func(func(schema.Row, error) bool) {}, 7, 3)))
+	for name, reopen := range map[string]bool{"still open": false, "opened again": true} {
+		t.Run(name, func(t *testing.T) {
+			to := Options{FS: disktest.New(), Dir: "/copy", Logger: o.Logger}
+			s, err := Open(o)
+			disktest.Must(t, err)
+			defer func() { disktest.Must(t, s.Close()) }()
+			fetch := func(change func(*listing)) (tables int32, _ error) {
+				c, err := s.Checkpoint("/checkpoint", 2)
+				disktest.Must(t, err)
+				defer func() { disktest.Must(t, c.Remove()) }()
+				var l listing
+				disktest.Must(t, json.Unmarshal(c.listing, &l))
+				change(&l)
+				c.listing, err = json.Marshal(l)
+				disktest.Must(t, err)
+				var asked atomic.Int32
+				_, err = Fetch(t.Context(), to, "/incoming", 2, func(_ context.Context, name string) (io.ReadCloser, error) {
+					for name == "999999.sst" && !slices.ContainsFunc(l.Files, func(f file) bool {
+						_, err := to.FS.Stat("/incoming/" + f.Name)
+						return kindOf(f.Name) == tableFile && err == nil
+					}) {
+						runtime.Gosched() // the transfer fails only once a table has arrived
+					}
+					if kindOf(name) == tableFile {
+						asked.Add(1)
+					}
+					return c.Open(name)
+				})
+				return asked.Load(), err
+			}
+			first, err := fetch(func(l *listing) { l.Files = append(l.Files, file{"999999.sst", 1}) })
+			if !errors.Is(err, fs.ErrNotExist) {
+				t.Fatal(err)
+			}
+			if reopen {
+				disktest.Must(t, s.Close())
+				s, err = Open(o)
+				disktest.Must(t, err)
+			}
+			second, err := fetch(func(*listing) {})
+			if disktest.Must(t, err); reopen != (second >= first-1) {
+				t.Errorf("%d tables were asked for, and then %d", first-1, second)
+			}
+		})
 	}
 }

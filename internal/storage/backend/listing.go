@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"strings"
 
 	"github.com/cockroachdb/pebble/v2"
 
@@ -12,7 +13,9 @@ import (
 
 // A listing names the files of a checkpoint. It travels as JSON, under listingName.
 type listing struct {
-	Format int    `json:"format"` // of the sender's data directory
+	Format int `json:"format"` // of the sender's data directory
+	// Source is random, and the same for all checkpoints of one store until that is closed.
+	Source string `json:"source,omitempty"`
 	Files  []file `json:"files"`
 }
 
@@ -53,31 +56,31 @@ func kindOf(name string) fileKind {
 	return otherFile
 }
 
-// check refuses a listing that no checkpoint of the given format has, and returns its files' size.
-func (l listing) check(format int) (bytes int64, _ error) {
+// check refuses a listing that no checkpoint of the given format has.
+func (l listing) check(format int) error {
 	if l.Format != format {
-		return 0, fmt.Errorf("the files are of format %d, not %d: %w", l.Format, format, errors.ErrUnsupported)
+		return fmt.Errorf("the files are of format %d, not %d: %w", l.Format, format, errors.ErrUnsupported)
 	}
 	seen := map[string]bool{}
 	var counts [len(fileKinds)]int
 	for _, f := range l.Files {
 		kind := kindOf(f.Name)
 		if kind == otherFile || seen[f.Name] || f.Size < 0 || f.Size > fileKinds[kind].bytesMax {
-			return 0, fmt.Errorf("the listing has a file %.64q of %d bytes, which is repeated or no part of a store", f.Name, f.Size)
+			return fmt.Errorf("the listing has a file %.64q of %d bytes, which is repeated or no part of a store", f.Name, f.Size)
 		}
-		seen[f.Name], bytes = true, bytes+f.Size
+		seen[f.Name] = true
 		counts[kind]++
 	}
 	if counts[manifestFile] != 1 || counts[markerFile] != 2 {
-		return 0, fmt.Errorf("the listing has %d manifests and %d markers, not 1 and 2", counts[manifestFile], counts[markerFile])
+		return fmt.Errorf("the listing has %d manifests and %d markers, not 1 and 2", counts[manifestFile], counts[markerFile])
 	}
-	return bytes, nil
+	return nil
 }
 
 // checkFile checks one file of a checkpoint against the checksums inside it. A manifest is found
 // by its marker, which must be in place.
 func checkFile(reader disk.FS, dir, name string) error {
-	switch kindOf(name) {
+	switch kindOf(strings.TrimSuffix(name, partSuffix)) {
 	case tableFile:
 		var options pebble.Options
 		options.EnsureDefaults()

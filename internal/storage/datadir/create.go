@@ -24,6 +24,8 @@ import (
 const (
 	stagingName = "plinth.new"
 	readyName   = "plinth.ready"
+	// repairedName stands in for readyName in a repair, so that whoever finishes it knows where the old files go.
+	repairedName = "plinth.repaired"
 )
 
 const markerText = `This data directory belongs to Plinth, whose state is in the directory plinth beside this file.
@@ -63,16 +65,20 @@ func (d *Dir) Create(seed Seed, logger *slog.Logger) error {
 	if err := d.checkNoLog(); err != nil {
 		return err
 	}
+	return d.create(seed, readyName, logger)
+}
+
+func (d *Dir) create(seed Seed, ready string, logger *slog.Logger) error {
 	_ = disk.SyncDir(d.FS, d.FS.PathDir(d.Data)) // whoever made the directory may not have; the parent may be unreadable
 	id := Identity{Format: Format, Cluster: seed.Cluster, Member: seed.Member, Log: membership.ID(rand.Uint64()), History: seed.History, Restored: seed.Restored}
 	if err := d.stage(&id, seed, logger); err != nil {
 		return errors.Join(Explain(err), d.discardStaging())
 	}
-	if err := disk.Rename(d.FS, d.top(stagingName), d.top(readyName)); err != nil {
+	if err := disk.Rename(d.FS, d.top(stagingName), d.top(ready)); err != nil {
 		return err
 	}
 	d.Identity = id
-	return errors.Join(d.commit(), d.lockLog())
+	return errors.Join(d.commit(ready), d.lockLog())
 }
 
 // checkNoLog keeps a member from starting empty because its data directory is not mounted, or is swapped with another.
@@ -115,7 +121,7 @@ func (d *Dir) stage(id *Identity, seed Seed, logger *slog.Logger) error {
 		id.History = membership.ID(max(contents, 1))
 	}
 	if seed.OwnClusterID {
-		id.Cluster = membership.ClusterID([]membership.Member{{ID: id.Cluster}, {ID: id.History}})
+		id.Cluster = membership.RestoredClusterID(id.Cluster, id.History)
 	}
 	// The identity comes before the log, which may be outside the directory and is found through it.
 	if err := d.writeIdentity(staging, id); err != nil {
@@ -144,7 +150,7 @@ func digested(rows schema.Rows, sum *uint64) schema.Rows {
 }
 
 func (d *Dir) discardStaging() (err error) {
-	for _, name := range []string{stagingName, readyName} {
+	for _, name := range []string{stagingName, readyName, repairedName} {
 		if id, errID := d.readIdentity(d.FS, d.top(name)); errID == nil && d.WAL != "" && d.exists(d.WAL) {
 			// The identity is all that tells this log from a member's, so the log goes first.
 			if err := errors.Join(d.FS.RemoveAll(d.logIn(d.top(name), id.Log).Dir), disk.SyncDir(d.FS, d.WAL)); err != nil {
@@ -157,13 +163,19 @@ func (d *Dir) discardStaging() (err error) {
 }
 
 // commit puts the ready state in place. Each step may be repeated.
-func (d *Dir) commit() error {
-	id, err := d.readIdentity(d.FS, d.top(readyName))
+func (d *Dir) commit(ready string) error {
+	id, err := d.readIdentity(d.FS, d.top(ready))
 	if err != nil {
 		return err
 	}
-	if err := d.setAside(homeName, "plinth.replaced"); err != nil {
-		return err
+	aside := d.top(d.freeName("plinth.replaced"))
+	if ready == repairedName {
+		aside = d.nextDamagedPath()
+	}
+	if d.exists(d.home) {
+		if err := disk.Rename(d.FS, d.home, aside); err != nil {
+			return err
+		}
 	}
 	if err := d.setEtcdAside(); err != nil {
 		return err
@@ -174,15 +186,7 @@ func (d *Dir) commit() error {
 	if err := d.removeStopper(); err != nil {
 		return err
 	}
-	return disk.Rename(d.FS, d.top(readyName), d.home)
-}
-
-// setAside renames an entry, if there is one, to a name that is free.
-func (d *Dir) setAside(name, newName string) error {
-	if !d.exists(d.top(name)) {
-		return nil
-	}
-	return disk.Rename(d.FS, d.top(name), d.top(d.freeName(newName)))
+	return disk.Rename(d.FS, d.top(ready), d.home)
 }
 
 // freeName returns name, with a number after it if it is taken.

@@ -8,6 +8,9 @@
 //	plinth/log/        or, with --wal-dir, plinth-LOGID/ in that directory
 //	plinth/state-N/    the backend; the log says which N
 //	plinth/scratch/    snapshots on their way in or out
+//	plinth/incoming/   a peer's files, until all have come
+//	plinth.repairs     the ledger of repairs, if there has been one
+//	plinth.damaged.N/  what a repair has replaced
 package datadir
 
 import (
@@ -195,9 +198,11 @@ func (d *Dir) Kind() (Kind, error) {
 	case marked && marker.IsDir():
 		return Etcd, d.checkStopper()
 	case d.exists(d.top(readyName)):
-		return Plinth, d.commit()
+		return Plinth, d.commit(readyName)
+	case d.exists(d.top(repairedName)):
+		return Plinth, d.commit(repairedName)
 	case !d.exists(d.home) && marked:
-		return 0, fmt.Errorf("%s has held a member, but %s is gone: restore a snapshot or, to start empty, remove %s too", d.Data, d.home, d.top(markerName))
+		return 0, disk.Damaged(d.Data, "it has held a member, but %s is gone; to start empty, remove %s too", d.home, d.top(markerName))
 	case !d.exists(d.home):
 		return Empty, nil
 	case !marked:
@@ -223,14 +228,26 @@ func (d *Dir) Open() (err error) {
 	if err != nil {
 		return Explain(err)
 	}
-	if _, named, marked := strings.Cut(string(marker), markerPrefix); marked && strings.TrimSpace(named) != d.Log.String() {
+	if _, named, marked := strings.Cut(string(marker), markerPrefix); marked && !nearly(strings.TrimSpace(named), d.Log.String()) {
 		return fmt.Errorf("%s is from another data directory than %s, or fails its checksum: to restore a snapshot, "+
 			"move the whole restored directory into place; to keep this state, empty the file", d.top(markerName), d.home)
 	}
 	if dir := d.LogOptions().Dir; !d.exists(dir) {
-		return fmt.Errorf("the log is not in %s: --wal-dir must be what it was when the member was made, and its disk mounted", dir)
+		return disk.Damaged(dir, "the log is not there: --wal-dir must be what it was when the member was made, and its disk mounted")
 	}
 	return d.lockLog()
+}
+
+// nearly reports whether text is id, but for one byte. Another directory's random ID is never that
+// close, so a marker that is has only been damaged, and still does its job.
+func nearly(text, id string) bool {
+	differing := max(len(text), len(id))
+	for i := range min(len(text), len(id)) {
+		if text[i] == id[i] {
+			differing--
+		}
+	}
+	return differing <= 1 || strings.HasSuffix(id, text) && len(text) == len(id)-1
 }
 
 // CheckIdentity reads the identity file again, through reader.
@@ -252,14 +269,26 @@ func (d *Dir) readIdentity(reader disk.FS, home string) (id Identity, err error)
 	}
 	// The version is read by itself first: a later format may hold anything beside it.
 	var stamp struct{ Format int }
-	if json.Unmarshal(data, &stamp) == nil && stamp.Format > Format {
+	if json.Unmarshal(data, &stamp) == nil && stamp.Format > Format && !isOfKnownFormat(data) {
 		return id, fmt.Errorf("%s has format version %d, and this release reads up to %d: %w; if no newer one has run here, %s fails its checksum",
 			d.Data, stamp.Format, Format, errNewerFormat, path)
 	}
 	if json.Unmarshal(data, &id) != nil || id.Checksum != id.sum() {
-		return id, disk.Damaged(path, "its checksum does not match")
+		return Identity{}, disk.Damaged(path, "its checksum does not match")
 	}
 	return id, nil
+}
+
+// isOfKnownFormat reports whether an identity passes its checksum once its version is put back to a known one.
+func isOfKnownFormat(data []byte) bool {
+	var id Identity
+	if json.Unmarshal(data, &id) != nil {
+		return false
+	}
+	for id.Format = Format; id.Format > 0 && id.Checksum != id.sum(); {
+		id.Format--
+	}
+	return id.Format > 0
 }
 
 // LogOptions says where the log is.

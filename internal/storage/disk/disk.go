@@ -16,11 +16,23 @@ type FS = vfs.FS
 // ErrDamaged is the class of every error about stored bytes that are not what was written.
 var ErrDamaged = errors.New("damaged data")
 
-// Damaged returns an ErrDamaged that names the file and the way to recover.
+// Damage is an ErrDamaged that names the file or directory.
+type Damage struct{ Path, Cause string }
+
+// Damaged returns a *Damage.
 func Damaged(path, format string, args ...any) error {
-	return fmt.Errorf("%w in %s: %s; in a cluster, remove this member and add it again with an empty data directory; "+
-		"otherwise restore a snapshot", ErrDamaged, path, fmt.Sprintf(format, args...))
+	return &Damage{path, fmt.Sprintf(format, args...)}
 }
+
+// Finding says what is wrong, and not what to do about it.
+func (d *Damage) Finding() string { return fmt.Sprintf("%v in %s: %s", ErrDamaged, d.Path, d.Cause) }
+
+func (d *Damage) Error() string {
+	return d.Finding() + "; in a cluster, remove this member and add it again with an empty data directory; " +
+		"otherwise restore a snapshot or a backup, or get out what is sound with `plinth salvage`"
+}
+
+func (d *Damage) Unwrap() error { return ErrDamaged }
 
 // SyncDir makes the creates, renames and removals in dir durable.
 func SyncDir(fs FS, dir string) error {

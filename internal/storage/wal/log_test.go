@@ -378,7 +378,7 @@ func TestWrongSecondDirectory(t *testing.T) {
 			says   string
 		}{
 			"not passed":  {func(_ *disktest.FS, o *Options) { o.FailoverDir = "" }, "--wal-failover-dir"},
-			"missing":     {func(fs *disktest.FS, _ *Options) { must(t, fs.RemoveAll(second)) }, second + " is missing"},
+			"missing":     {func(fs *disktest.FS, _ *Options) { must(t, fs.RemoveAll(second)) }, second + ": it is missing"},
 			"swapped":     {func(_ *disktest.FS, o *Options) { o.Dir, o.FailoverDir = second, first }, "swapped"},
 			"stale":       {func(fs *disktest.FS, _ *Options) { fs.Replace(t, second, earlier, second) }, "old copy"},
 			"stale first": {func(fs *disktest.FS, _ *Options) { fs.Replace(t, first, earlier, first) }, "old copy"},

@@ -87,8 +87,8 @@ func (l *Log) checkDirs() error {
 	}
 	for i, d := range l.dirs {
 		if d.head() < l.last.heads[i] {
-			return fmt.Errorf("%s is missing, empty or an old copy: it should reach segment %d, and may lack acknowledged writes; "+
-				"mount the right disk there", d.dir, l.last.heads[i])
+			return disk.Damaged(d.dir, "it is missing, empty or an old copy: it should reach segment %d, and may lack acknowledged writes; "+
+				"if its disk is not mounted, mount it", l.last.heads[i])
 		}
 	}
 	return nil
