@@ -53,6 +53,7 @@ type DB struct {
 	wedge  context.CancelCauseFunc
 
 	shortcut shortcut
+	settler  settler
 	garbage  garbage // Reclaim's own
 }
 
@@ -88,7 +89,7 @@ func open(o Options, create bool) (*DB, error) {
 			DataCorruption: func(info pebble.DataCorruptionInfo) {
 				s.fail(disk.Damaged(info.Path, "a checksum does not match: %v", info.Details))
 			},
-			FlushEnd:      func(pebble.FlushInfo) { s.shortcut.stale.Store(true) },
+			FlushEnd:      func(info pebble.FlushInfo) { s.shortcut.stale.Store(true); s.noteFlushed(info.Output) },
 			CompactionEnd: func(pebble.CompactionInfo) { s.shortcut.stale.Store(true) },
 			TableDeleted:  func(info pebble.TableDeleteInfo) { s.shortcut.forget(uint64(info.FileNum)) },
 			BackgroundError: func(err error) {
