@@ -87,3 +87,17 @@ groups:
         annotations:
           summary: The certificate {{ $labels.file }} is about to expire, or has expired.
           description: Once it has, connections that rely on it are refused, and the member is not ready. Replace the file now.
+
+      - alert: PlinthRepaired
+        expr: time() - (plinth_repair_last_timestamp_seconds > 0) < 86400
+        labels: {severity: warning}
+        annotations:
+          summary: The member has repaired itself in the last day.
+          description: Its data was damaged or lost, so check its disk. The member's log says what it found.
+      - alert: PlinthRepairStuck
+        expr: plinth_repair_in_progress > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: The member has been repairing itself for 15 minutes.
+          description: It serves no client meanwhile, and the cluster has one member less to lose. Its log and /readyz say what it waits for.

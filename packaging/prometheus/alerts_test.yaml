@@ -95,3 +95,18 @@ tests:
       - eval_time: 20m
         expr: count by (file) (ALERTS{alertstate="firing"})
         exp_samples: [{labels: '{file="month"}', value: 1}, {labels: '{file="week"}', value: 2}]
+
+  # One repair ends at 10 minutes, and is forgotten a day later. Another member's never ends.
+  - interval: 1m
+    input_series:
+      - {series: 'plinth_repair_last_timestamp_seconds{instance="a", kind="state"}', values: 0x9 600x1500}
+      - {series: 'plinth_repair_in_progress{instance="a", kind="state"}', values: 0x4 1x4 0x1500}
+      - {series: 'plinth_repair_in_progress{instance="b", kind="member"}', values: 1x30}
+    promql_expr_test:
+      - {eval_time: 9m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 20m
+        expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {labels: '{alertname="PlinthRepaired", instance="a"}', value: 1}
+          - {labels: '{alertname="PlinthRepairStuck", instance="b"}', value: 1}
+      - {eval_time: 24h15m, expr: ALERTS, exp_samples: []}
