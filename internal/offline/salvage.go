@@ -67,7 +67,11 @@ func Salvage(ctx context.Context, paths datadir.Paths, file string, o SalvageOpt
 	if s.log, err = wal.OpenWreck(ctx, dir.Log); err != nil {
 		return Salvaged{}, err
 	}
-	if s.stored, err = backend.OpenWreck(ctx, paths.FS, dir.StatePath(cmp.Or(s.log.Generation, dir.Newest, 1)), o.Progress.stage(0, 3)); err != nil {
+	state, named := dir.State(s.log.Generation)
+	if !named {
+		s.log.Disown()
+	}
+	if s.stored, err = backend.OpenWreck(ctx, paths.FS, state, o.Progress.stage(0, 3)); err != nil {
 		return Salvaged{}, err
 	}
 	s.result.Damage = slices.Concat(dir.Damage, s.log.Damage, s.stored.Damage)

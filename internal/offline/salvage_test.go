@@ -298,12 +298,19 @@ func TestSalvageGrantsALostLeaseAgain(t *testing.T) {
 func TestSalvageOfFilesSetAside(t *testing.T) {
 	d := newDrawnMember(t, 1, "")
 	d.work(50)
+	d.flush()
 	d.kill()
 	check(t, d.paths.FS.Rename("/member/plinth", "/member/plinth.replaced"))
 	_, err := d.salvage(SalvageOptions{})
 	requireError(t, err, "holds no files of a Plinth member")
 	d.paths.Data = "/member/plinth.replaced"
 	if got := d.mustSalvage(SalvageOptions{}); !got.Whole() {
+		t.Errorf("got %+v", got.Salvaged)
+	}
+	d.paths.Data += "/state-1" // without its log, nothing is known to be current
+	_, err = d.salvage(SalvageOptions{})
+	requireError(t, err, "--keep-doubtful")
+	if got := d.mustSalvage(SalvageOptions{KeepDoubtful: true}); got.Doubtful != len(d.keys) || len(got.keys) != len(d.keys) {
 		t.Errorf("got %+v", got.Salvaged)
 	}
 }

@@ -18,15 +18,16 @@ import (
 // A Wreck is the files of a member that may not start. It creates nothing, not even a lock file.
 type Wreck struct {
 	Log    wal.Options
-	Newest wal.Generation // of the backends that are there; zero if there is none
-	Damage []string       // a sentence, if the identity is damaged
+	Damage []string // a sentence, if the identity is damaged
 
-	dir  Dir
-	lock io.Closer
+	dir    Dir
+	newest wal.Generation // of the backends that are there; zero if there is none
+	bare   bool           // the directory is one backend, with no log
+	lock   io.Closer
 }
 
-// OpenWreck finds a member's files. paths.Data is its data directory, or any directory that is laid
-// out as plinth/ is, such as one that was set aside.
+// OpenWreck finds a member's files. paths.Data is its data directory, or one that was set aside:
+// a former plinth/, or a backend by itself.
 func OpenWreck(paths Paths) (*Wreck, error) {
 	w := &Wreck{dir: Dir{Paths: paths, home: paths.FS.PathJoin(paths.Data, homeName)}}
 	d := &w.dir
@@ -39,10 +40,13 @@ func OpenWreck(paths Paths) (*Wreck, error) {
 	}
 	for _, name := range names {
 		if n, err := strconv.ParseUint(strings.TrimPrefix(name, statePrefix), 10, 64); err == nil && strings.HasPrefix(name, statePrefix) {
-			w.Newest = max(w.Newest, wal.Generation(n))
+			w.newest = max(w.newest, wal.Generation(n))
 		}
 	}
-	if w.Newest == 0 && !slices.Contains(names, identityName) && !slices.Contains(names, "log") {
+	if w.bare = slices.ContainsFunc(names, func(name string) bool { return strings.HasSuffix(name, ".sst") }); w.bare {
+		w.Log, w.lock = wal.Options{FS: d.FS, Dir: d.FS.PathJoin(d.home, "log")}, io.NopCloser(nil)
+		return w, nil
+	} else if w.newest == 0 && !slices.Contains(names, identityName) && !slices.Contains(names, "log") {
 		return nil, fmt.Errorf("%s holds no files of a Plinth member: name its data directory, or a directory in which its files were set aside", paths.Data)
 	}
 	id, err := w.logID()
@@ -97,8 +101,17 @@ func (d *Dir) onlyFormatDamaged(path string) bool {
 	return false
 }
 
-// StatePath returns the directory of one generation of the backend.
-func (w *Wreck) StatePath(generation wal.Generation) string { return w.dir.StatePath(generation) }
+// State returns the directory of the backend, given the generation that the log names, or zero.
+// If that one is gone and a later one is there, the log has lost its end, and named is false.
+func (w *Wreck) State(generation wal.Generation) (path string, named bool) {
+	switch path = w.dir.StatePath(generation); {
+	case w.bare:
+		return w.dir.home, false
+	case generation >= w.newest || w.dir.exists(path):
+		return path, true
+	}
+	return w.dir.StatePath(w.newest), false
+}
 
 // Close lets a member run again.
 func (w *Wreck) Close() error { return w.lock.Close() }

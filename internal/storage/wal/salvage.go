@@ -254,6 +254,9 @@ func (w *Wreck) take(r record, at extent) {
 	w.last = r
 }
 
+// Disown is for a log whose backend has been replaced by a record that is lost. None of its entries apply to the new one.
+func (w *Wreck) Disown() { w.stretches.all, w.endLost = nil, true }
+
 // Entries yields the entries after the given one, in order. Their indexes skip those that are lost.
 func (w *Wreck) Entries(after raftlog.Index) iter.Seq2[*raftpb.Entry, error] {
 	return func(yield func(*raftpb.Entry, error) bool) {
