@@ -123,7 +123,7 @@ func (d *etcdDir) open(paths datadir.Paths, rules Rules) (_ *history, err error)
 	hard := d.log.HardState
 	h := &history{
 		cluster: d.log.ClusterID, member: d.log.MemberID, term: raftlog.Term(hard.GetTerm()), vote: membership.ID(hard.GetVote()), commit: raftlog.Index(max(hard.GetCommit(), index)),
-		rows: withCluster(db, members, version), at: at, bytes: db.Size(), entries: d.entriesAfter(index), last: raftlog.Index(d.log.LastIndex()), close: d.close,
+		rows: withCluster(db.Rows(), members, cmp.Or(version, db.StorageVersion())), at: at, bytes: db.Size(), entries: d.entriesAfter(index), last: raftlog.Index(d.log.LastIndex()), close: d.close,
 	}
 	h.ofEtcd = true
 	// etcdutl marks a snapshot at the last of the founding entries. The first election ends both the term and that.
@@ -230,14 +230,14 @@ func describesCluster(request []byte) bool {
 // oldestVersion is that of a cluster whose files name none. Left without one, it would be given Plinth's.
 const oldestVersion = "3.5.0"
 
-// withCluster yields a database's rows with other members and another version, which come first, out of order.
-func withCluster(db *etcdfile.DB, members membership.Membership, version string) schema.Rows {
-	version = cmp.Or(version, db.StorageVersion(), oldestVersion)
-	return replaced(db.Rows(), func(row schema.Row) bool {
+// withCluster yields a state's rows with other members and a version, which come first, out of order.
+// If version is empty the state keeps its own, or gets the oldest.
+func withCluster(rows schema.Rows, members membership.Membership, version string) schema.Rows {
+	return replaced(rows, func(row schema.Row) bool {
 		isMember := row.Bucket == schema.BucketMembers || row.Bucket == schema.BucketMembersRemoved
 		isVersion := row.Bucket == schema.BucketCluster && string(row.Key) == schema.ClusterVersion
-		return isMember || isVersion
-	}, append(members.Rows(), schema.Row{Bucket: schema.BucketCluster, Key: []byte(schema.ClusterVersion), Value: []byte(version)}))
+		return isMember || isVersion && version != ""
+	}, append(members.Rows(), schema.Row{Bucket: schema.BucketCluster, Key: []byte(schema.ClusterVersion), Value: []byte(cmp.Or(version, oldestVersion))}))
 }
 
 // replaced yields added, and then the rows that are not dropped.

@@ -47,23 +47,17 @@ func Restore(ctx context.Context, path string, o RestoreOptions) (cluster member
 	} else if !db.HasChecksum() && !o.SkipHashCheck {
 		return 0, fmt.Errorf("%s has no checksum: if it was copied from etcd's data directory, pass --skip-hash-check", path)
 	}
-	version := cmp.Or(db.Meta().ClusterVersion, db.StorageVersion())
-	rows := replaced(db.Rows(), func(schema.Row) bool { return false }, versionRow(version))
-	return RestoreRows(watched(ctx, rows, db.Size(), o.Progress.stage(0, 1)), db.Meta().Revision, o)
-}
-
-// versionRow returns the row of a cluster's version, for a state that may lack one. A later row overrides it.
-func versionRow(version string) []schema.Row {
-	return []schema.Row{{Bucket: schema.BucketCluster, Key: []byte(schema.ClusterVersion), Value: []byte(cmp.Or(version, oldestVersion))}}
+	rows := watched(ctx, db.Rows(), db.Size(), o.Progress.stage(0, 1))
+	return restore(rows, cmp.Or(db.Meta().ClusterVersion, db.StorageVersion()), db.Meta().Revision, o)
 }
 
 // RestoreRows is Restore from a state's rows, in any order. The revision is raised from highest.
 func RestoreRows(rows schema.Rows, highest keyspace.Revision, o RestoreOptions) (cluster membership.ID, err error) {
-	isMember := func(row schema.Row) bool {
-		return row.Bucket == schema.BucketMembers || row.Bucket == schema.BucketMembersRemoved
-	}
-	founders := membership.Membership{Members: o.Founders}
-	rows = replaced(rows, isMember, append(founders.Rows(), versionRow("")...))
+	return restore(rows, "", highest, o)
+}
+
+func restore(rows schema.Rows, version string, highest keyspace.Revision, o RestoreOptions) (cluster membership.ID, err error) {
+	rows = withCluster(rows, membership.Membership{Members: o.Founders}, version)
 	if o.BumpRevision > uint64(math.MaxInt64/2-highest) {
 		return 0, fmt.Errorf("--bump-revision %d leaves no room for later revisions", o.BumpRevision)
 	} else if o.BumpRevision > 0 {
