@@ -7,6 +7,7 @@ import (
 	"encoding/base64"
 	"fmt"
 	"io"
+	"sync"
 	"time"
 
 	"github.com/minio/minio-go/v7"
@@ -24,6 +25,9 @@ const (
 	abortPatience = 5 * time.Second
 )
 
+// spareParts saves a busy member from making and clearing megabytes for each object.
+var spareParts = sync.Pool{New: func() any { return new(bytes.Buffer) }}
+
 // Put sends parts by itself. For a body of unknown length the library would make three
 // requests and allocate a whole part, however small the body is.
 //
@@ -34,21 +38,23 @@ func (s *s3Bucket) Put(ctx context.Context, name string, body io.Reader) error {
 		return err
 	}
 	body = contextReader{ctx, body}
-	var part bytes.Buffer
-	more, err := fill(&part, body, smallBytes)
-	if more {
-		more, err = fillPart(&part, body, partBytes)
+	part := spareParts.Get().(*bytes.Buffer)
+	more, err := fill(part, body, smallBytes)
+	for size := 4 * smallBytes; more && size <= partBytes; size *= 4 {
+		more, err = fillPart(part, body, size)
 	}
 	if more {
-		err = s.putInParts(ctx, s.prefix+name, &part, body)
+		err = s.putInParts(ctx, s.prefix+name, part, body)
 	} else if err == nil {
 		data := part.Bytes()
 		_, err = s.core.PutObject(ctx, s.bucket, s.prefix+name, bytes.NewReader(data), int64(len(data)), sum(data), "",
 			minio.PutObjectOptions{DisableContentSha256: true})
 	}
 	if err != nil {
-		return s.failed("put", name, err)
+		return s.failed("put", name, err) // a request that has failed may still be reading the part
 	}
+	part.Reset()
+	spareParts.Put(part)
 	return nil
 }
 

@@ -14,10 +14,11 @@ import (
 var errClosed = errors.New("the envelope is closed")
 
 // An encoder costs more to make than a small object costs to compress. With a
-// concurrency of one it starts no goroutines.
+// concurrency of one it starts no goroutines. It only finds repeats: coding the bytes
+// that are left costs twice as much again, and gains nothing on values that are encrypted.
 var encoders = sync.Pool{New: func() any {
 	encoder, err := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1),
-		zstd.WithWindowSize(windowBytes), zstd.WithZeroFrames(true))
+		zstd.WithWindowSize(windowBytes), zstd.WithZeroFrames(true), zstd.WithNoEntropyCompression(true))
 	if err != nil {
 		panic(fmt.Sprintf("options of the zstd encoder: %v", err))
 	}
