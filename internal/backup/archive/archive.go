@@ -108,7 +108,13 @@ func (a Archive) decode(body io.Reader, o Object, use func(*decoder) error) erro
 		return err
 	}
 	defer func() { _ = contents.Close() }() // it checks nothing
-	d, err := newDecoder(contents, o)
+	var from io.Reader = contents
+	if o.Size > smallBytes {
+		ahead := readAhead(contents)
+		defer ahead.close()
+		from = ahead
+	}
+	d, err := newDecoder(from, o)
 	if err == nil {
 		err = use(d)
 	}
@@ -121,9 +127,11 @@ func (a Archive) decode(body io.Reader, o Object, use func(*decoder) error) erro
 	return err
 }
 
+const smallBytes = 1 << 20
+
 // fetch yields the objects' bodies. A day has a hundred thousand small ones, so those are fetched ahead, side by side.
 func (a Archive) fetch(ctx context.Context, objects []Object) iter.Seq2[io.ReadCloser, error] {
-	const ahead, smallBytes = 32, 1 << 20
+	const ahead = 32
 	return func(yield func(io.ReadCloser, error) bool) {
 		var fetching sync.WaitGroup
 		defer fetching.Wait()

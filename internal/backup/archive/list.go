@@ -49,7 +49,12 @@ func (a Archive) Bases(ctx context.Context, id TimelineID) ([]Object, error) {
 
 // Changes yields a timeline's changes and bridges, oldest first.
 func (a Archive) Changes(ctx context.Context, id TimelineID) iter.Seq2[Object, error] {
-	return a.list(ctx, id.changes(), "")
+	return a.ChangesAfter(ctx, id, "")
+}
+
+// ChangesAfter is Changes for those whose names sort after the given one.
+func (a Archive) ChangesAfter(ctx context.Context, id TimelineID, name string) iter.Seq2[Object, error] {
+	return a.list(ctx, id.changes(), name)
 }
 
 // Reach returns an index up to which the changes that follow a base have no gap. It is below wanted only if there is one.

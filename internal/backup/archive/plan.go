@@ -66,6 +66,7 @@ type Plan struct {
 
 	target  Target
 	archive Archive
+	joined  bool // its overlapping bridges are known to go on from the objects before them
 }
 
 // Plans returns the ways to reach a target, the shortest first. The others are for a base that turns out to be damaged.
@@ -134,6 +135,12 @@ func (p Plan) Bytes() (total int64) {
 	return total
 }
 
+// BaseIsAtFault reports whether err, from reading the plan, says that its base is damaged or gone.
+func (p Plan) BaseIsAtFault(err error) bool {
+	var failed *ObjectError
+	return errors.As(err, &failed) && failed.Object == p.Objects[0] && isFault(err)
+}
+
 // Try calls use with each plan in turn, for as long as it is the plan's base that proves damaged.
 // If a later object is at fault, the error says what can be restored without it.
 func Try(plans []Plan, damaged func(error), use func(Plan) error) (err error) {
@@ -141,6 +148,9 @@ func Try(plans []Plan, damaged func(error), use func(Plan) error) (err error) {
 		var failed *ObjectError
 		if err = use(plan); !errors.As(err, &failed) || !isFault(err) {
 			break
+		} else if errors.Is(err, ErrForked) {
+			// The object before it may be either cluster's.
+			return fmt.Errorf("%w; they parted at or before revision %d, so give an earlier --to-revision, or another --timeline", err, failed.Object.After.Rev)
 		} else if at := slices.Index(plan.Objects, failed.Object); at > 0 {
 			good := plan.Objects[at-1]
 			return fmt.Errorf("%w; --to-revision %d restores all before it, as of %s", err, good.Last.Rev, good.Time)

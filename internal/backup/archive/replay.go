@@ -46,6 +46,9 @@ type rowName struct {
 
 func (p Plan) replay(ctx context.Context, visit func(KeyRow) bool) (*replay, error) {
 	r := &replay{target: p.target, visit: visit, others: map[rowName][]byte{}}
+	if err := p.checkJoins(ctx); err != nil {
+		return r, err
+	}
 	var arrived func(int)
 	if read, total := 0, float64(p.Bytes()); p.Progress != nil {
 		arrived = func(n int) { read += n; p.Progress(float64(read) / total) }
@@ -58,6 +61,24 @@ func (p Plan) replay(ctx context.Context, visit func(KeyRow) bool) (*replay, err
 		}
 		return r.takeState(d)
 	})
+}
+
+// checkJoins looks at each bridge that begins before the object before it ends. Changes have a
+// fingerprint for the entry at which they are joined, but a bridge has one only for its end, so it takes
+// a replay to show that the two are of one history. They seldom overlap.
+func (p Plan) checkJoins(ctx context.Context) error {
+	for i, o := range p.Objects {
+		if p.joined || o.Kind != Bridge || o.After.Index == p.Objects[i-1].Last.Index {
+			continue
+		}
+		err := Plan{Objects: p.Objects[:i+1], archive: p.archive, joined: true}.checkFingerprint(ctx)
+		if errors.Is(err, errFingerprint) {
+			return &ObjectError{o, ErrForked}
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // KeyRows visits every put and delete up to the target, in order, and returns the moment that it reached.

@@ -32,13 +32,14 @@ type baseKeeper struct {
 	wanted                        raftlog.Index  // what is saved can be restored only from a base at or after it
 	changedAt                     int64          // Uploader.changed when this member last began a base
 	changedAtList                 int64
+	forks                         forkWatch
 }
 
 // Maintain takes a base if one is due, and drops what is past the retention.
 // After an error it should be called again a little later.
 func (u *Uploader) Maintain(ctx context.Context, now time.Time) error {
 	at, k := u.place.Load(), &u.bases
-	if at == nil || u.Member.Disputed() {
+	if at == nil || u.Member.Disputed() || u.hasLeft(at.timeline) {
 		k.listedAt = time.Time{}
 		return nil
 	}
@@ -49,6 +50,9 @@ func (u *Uploader) Maintain(ctx context.Context, now time.Time) error {
 	relist := since >= every || since >= listBusyEvery && u.changed.Load() != k.changedAtList
 	if relist {
 		if err := u.listBases(ctx, now); err != nil {
+			return err
+		}
+		if err := u.watchForFork(ctx, *at); err != nil || u.hasLeft(at.timeline) {
 			return err
 		}
 	}

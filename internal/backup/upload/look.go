@@ -77,7 +77,7 @@ func (u *Uploader) findHead(ctx context.Context, except archive.TimelineID) (_ a
 	if err != nil {
 		return archive.Header{}, 0, err
 	}
-	heads = slices.DeleteFunc(heads, func(o archive.Object) bool { return o.Timeline == except })
+	heads = slices.DeleteFunc(heads, func(o archive.Object) bool { return o.Timeline == except || u.hasLeft(o.Timeline) })
 	slices.SortStableFunc(heads, func(a, b archive.Object) int { return cmp.Compare(a.Last.Index, b.Last.Index) })
 	var unreadableAt archive.Millis
 	for _, o := range slices.Backward(heads) {

@@ -21,8 +21,8 @@ import (
 )
 
 const (
-	// gatherFor leaves half of the promised second for the upload.
-	gatherFor = 500 * time.Millisecond
+	// gatherFor leaves most of the promised second for the upload. Less would mean more requests, which are paid for.
+	gatherFor = 300 * time.Millisecond
 	// objectBytesMax is how much of the journal goes into one object.
 	objectBytesMax = 16 << 20
 	// A leader that has saved nothing for so long looks whether somebody else has, before it goes on.
@@ -77,6 +77,9 @@ type Uploader struct {
 	// baseWantedSince is when changes began to be saved that no base leads to, or zero.
 	baseWantedSince atomic.Int64
 
+	// forked is a timeline to which another cluster has written too, or nil. Only Maintain sets it.
+	forked atomic.Pointer[archive.TimelineID]
+
 	stopping atomic.Bool
 
 	// These are SaveChanges' own.
@@ -91,6 +94,7 @@ type Uploader struct {
 type place struct {
 	timeline archive.TimelineID
 	since    raftlog.Index
+	joined   string // the name of the object from which this member went on
 }
 
 // New returns an uploader that has yet to look at its destination.
@@ -122,6 +126,10 @@ func (u *Uploader) SaveChanges(ctx context.Context, now time.Time) (saved bool, 
 	}
 	if u.Member.Disputed() {
 		return false, errors.New("this member's state differs from another's, so it saves nothing")
+	}
+	if u.hasLeft(u.head.Timeline) {
+		u.head, u.lookedAt = archive.Header{}, time.Time{}
+		u.place.Store(nil)
 	}
 	if u.mustLook(now) {
 		if err := u.look(ctx, now); err != nil {
@@ -243,6 +251,8 @@ func (u *Uploader) beginRun(ctx context.Context, timeline archive.TimelineID, no
 // goOnFrom makes this member the writer of what follows an object.
 func (u *Uploader) goOnFrom(head archive.Header) {
 	u.head = head
-	u.place.Store(&place{head.Timeline, head.Since})
+	if at := u.place.Load(); at == nil || at.timeline != head.Timeline || at.since != head.Since {
+		u.place.Store(&place{head.Timeline, head.Since, head.Object().Name()})
+	}
 	u.Journal.markSaved(head.Last.Index)
 }

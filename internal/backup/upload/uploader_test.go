@@ -214,6 +214,29 @@ func TestRestartDoesNotContinueWhatACopyOfTheClusterLeft(t *testing.T) {
 	}
 }
 
+func TestBusyLeaderLeavesATimelineThatACopyWritesTo(t *testing.T) {
+	for _, foreign := range []bool{true, false} {
+		c := newCluster(t, 3)
+		c.run(25)
+		shared, parted := c.leader.head.Timeline, c.leader.head.Last
+		c.run(2)
+		last := c.at // an earlier leader's last object, if it is not a copy's
+		if foreign {
+			last.Term++
+		}
+		h := archive.Header{Timeline: shared, Kind: archive.Bridge, After: parted, Last: last}
+		if err := c.leader.Archive.Put(t.Context(), h, func(io.Writer) error { return nil }); err != nil {
+			t.Fatal(err)
+		}
+		c.run(100)
+		newest := c.expect(map[bool]int{true: 2, false: 1}[foreign])
+		if left := newest.ID != shared; left != foreign || left != (c.leader.Counts.Gaps.Load() == 1) {
+			t.Errorf("with a foreign object: %v, the leader has left: %v", foreign, left)
+		}
+		c.expectFollowersIdle()
+	}
+}
+
 func TestRemovedObjectsAreReportedAndReplaced(t *testing.T) {
 	for _, all := range []bool{true, false} {
 		c := newCluster(t, 1)
