@@ -93,7 +93,9 @@ func (f *fromFlags) open(command *cobra.Command) (*undo.Backup, keyspace.Revisio
 	if err != nil {
 		return nil, 0, err
 	}
-	backup, moment, err := undo.OpenBackup(command.Context(), c.timeline, c.target)
+	backup, moment, err := undo.OpenBackup(command.Context(), c.timeline, c.target, func(damage error) {
+		command.PrintErrf("%v; doing without that base.\n", damage)
+	})
 	return backup, moment, withKeyHint(err)
 }
 

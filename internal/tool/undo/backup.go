@@ -19,6 +19,7 @@ import (
 type Backup struct {
 	timeline *archive.Timeline
 	stretch  archive.Stretch
+	damaged  func(error)
 	state    *state // nil until the first call of Keys
 }
 
@@ -32,23 +33,27 @@ type state struct {
 }
 
 // OpenBackup returns the stretch that holds a target, by default the last, and the target's revision or zero.
-func OpenBackup(ctx context.Context, timeline *archive.Timeline, target archive.Target) (_ *Backup, moment keyspace.Revision, _ error) {
-	stretches, _ := timeline.Stretches()
-	if target.Rev == 0 && target.Time == 0 && len(stretches) > 0 {
-		return &Backup{timeline: timeline, stretch: stretches[len(stretches)-1]}, 0, nil
+// damaged is told of each base that is left out.
+func OpenBackup(ctx context.Context, timeline *archive.Timeline, target archive.Target, damaged func(error)) (_ *Backup, moment keyspace.Revision, _ error) {
+	b := &Backup{timeline: timeline, damaged: damaged}
+	if stretches, _ := timeline.Stretches(); target.Rev == 0 && target.Time == 0 && len(stretches) > 0 {
+		b.stretch = stretches[len(stretches)-1]
+		return b, 0, nil
 	}
-	plans, err := timeline.Plans(target)
+	err := b.read(b.planTo(target), func(plan archive.Plan) (bool, error) {
+		if moment = target.Rev; moment != 0 {
+			return false, nil
+		}
+		reached, err := plan.KeyRows(ctx, func(archive.KeyRow) bool { return true })
+		moment = reached.Rev
+		return false, err
+	})
 	if err != nil {
 		return nil, 0, err
+	} else if !b.chooseStretch(moment) {
+		return nil, 0, fmt.Errorf("timeline %s has a gap at revision %d", timeline.ID, moment)
 	}
-	if moment = target.Rev; moment == 0 {
-		reached, err := plans[0].KeyRows(ctx, func(archive.KeyRow) bool { return true })
-		if moment = reached.Rev; err != nil {
-			return nil, 0, err
-		}
-	}
-	i := slices.IndexFunc(stretches, func(s archive.Stretch) bool { return moment <= s.To.Rev })
-	return &Backup{timeline: timeline, stretch: stretches[i]}, moment, nil
+	return b, moment, nil
 }
 
 // Close frees what b keeps. It may be nil.
@@ -97,29 +102,32 @@ func (b *Backup) stateOf(ctx context.Context, span keyspace.Span, at keyspace.Re
 		}
 		span = keyspace.Span{} // a caller that asks for two spans will ask for more
 	}
-	plans, err := b.timeline.Plans(archive.Target{Rev: at})
-	if err != nil {
-		return nil, err
-	}
-	// An earlier state may still be in use, and its file is closed when that is collected.
-	s := newState(span, at)
-	if err := s.replay(ctx, plans[0], func(Change) bool { return true }); err != nil {
-		s.values.close()
-		return nil, err
-	}
-	s.sorted, b.state = slices.Sorted(maps.Keys(s.keys)), s
-	return s, nil
+	err := b.read(b.planTo(archive.Target{Rev: at}), func(plan archive.Plan) (bool, error) {
+		// An earlier state may still be in use, and its file is closed when that is collected.
+		s := newState(span, at)
+		if err := s.replay(ctx, plan, func(Change) bool { return true }); err != nil {
+			s.values.close()
+			return false, err
+		}
+		s.sorted, b.state = slices.Sorted(maps.Keys(s.keys)), s
+		return false, nil
+	})
+	return b.state, err
 }
 
 // Changes implements Past.
 func (b *Backup) Changes(ctx context.Context, span keyspace.Span, from, through keyspace.Revision) iter.Seq2[Change, error] {
 	return func(yield func(Change, error) bool) {
-		plan, err := b.timeline.PlanThrough(from, through)
-		if err == nil {
+		choose := func() (archive.Plan, error) { return b.timeline.PlanThrough(from, through) }
+		err := b.read(choose, func(plan archive.Plan) (passedOn bool, err error) {
 			s := newState(span, from)
 			defer s.values.close()
-			err = s.replay(ctx, plan, func(c Change) bool { return c.Mod < from || yield(c, nil) })
-		}
+			err = s.replay(ctx, plan, func(c Change) bool {
+				passedOn = passedOn || c.Mod >= from
+				return c.Mod < from || yield(c, nil)
+			})
+			return passedOn, err
+		})
 		if err != nil {
 			yield(Change{}, err)
 		}

@@ -10,6 +10,14 @@ import (
 
 // findMoment returns the revision to go back to, and what the user should know about that choice.
 func (u *undo) findMoment(ctx context.Context) (keyspace.Revision, []string, error) {
+	for {
+		if moment, notes, err := u.search(ctx); !errors.Is(err, errBaseLeftOut) {
+			return moment, notes, err
+		}
+	}
+}
+
+func (u *undo) search(ctx context.Context) (keyspace.Revision, []string, error) {
 	oldest, newest, err := u.past.Bounds(ctx, u.span)
 	switch {
 	case err != nil:
@@ -22,19 +30,39 @@ func (u *undo) findMoment(ctx context.Context) (keyspace.Revision, []string, err
 		return u.ToRevision, nil, nil
 	}
 
+	// A backup holds days, and the deletion is most likely recent.
+	var starts []keyspace.Revision
+	if backup, ok := u.past.(*Backup); ok {
+		starts = backup.shortcuts()
+	}
+	for _, from := range starts {
+		if f, err := u.follow(ctx, from, newest); err != nil {
+			return 0, nil, err
+		} else if f.settled(from) {
+			return u.Target.moment(f, oldest)
+		}
+	}
+	f, err := u.follow(ctx, oldest, newest)
+	if err != nil {
+		return 0, nil, err
+	}
+	return u.Target.moment(f, oldest)
+}
+
+func (u *undo) follow(ctx context.Context, from, through keyspace.Revision) (finder, error) {
 	show, done := u.Progress("Searching history")
 	defer done()
 	f := finder{marked: map[string]deletion{}}
-	for change, err := range u.past.Changes(ctx, u.span, oldest, newest) {
+	for change, err := range u.past.Changes(ctx, u.span, from, through) {
 		if err != nil {
-			return 0, nil, err
+			return f, err
 		}
 		if f.add(change); len(f.deletions)+len(f.marked) > keysMax {
-			return 0, nil, errTooMany
+			return f, errTooMany
 		}
-		show(float64(change.Mod-oldest) / float64(newest-oldest+1))
+		show(float64(change.Mod-from) / float64(through-from+1))
 	}
-	return u.Target.moment(f, oldest)
+	return f, nil
 }
 
 // moment chooses the last revision before the last burst of deletes, in a history that starts at oldest.

@@ -68,15 +68,22 @@ func History(ctx context.Context, past Past, options HistoryOptions, out io.Writ
 	if options.Prefix {
 		span = prefixSpan(options.Key)
 	}
-	oldest, newest, err := past.Bounds(ctx, span)
+	show, done := options.Progress("Reading history")
+	defer done()
+	var oldest, newest keyspace.Revision
+	var kept []survivor
+	err := errBaseLeftOut
+	for errors.Is(err, errBaseLeftOut) { // the history then begins at the next base
+		if oldest, newest, err = past.Bounds(ctx, span); err == nil {
+			kept, err = survivors(ctx, past, span, oldest)
+		}
+	}
 	if err != nil {
 		return err
 	}
-	show, done := options.Progress("Reading history")
-	defer done()
 	list := listing{out: bufio.NewWriter(out), json: options.Format == "json"}
 	list.begin(oldest, newest)
-	for e, err := range entries(ctx, past, span, oldest, newest, options.Values) {
+	for e, err := range entries(ctx, past, span, kept, oldest, newest, options.Values) {
 		if err == nil {
 			err = list.add(e)
 		}
@@ -90,14 +97,10 @@ func History(ctx context.Context, past Past, options HistoryOptions, out io.Writ
 }
 
 // entries yields the last write to each key that outlived the compaction at oldest, and then every later change.
-func entries(ctx context.Context, past Past, span keyspace.Span, oldest, newest keyspace.Revision, values bool) iter.Seq2[entry, error] {
+func entries(ctx context.Context, past Past, span keyspace.Span, kept []survivor, oldest, newest keyspace.Revision, values bool) iter.Seq2[entry, error] {
 	return func(yield func(entry, error) bool) {
-		kept, err := survivors(ctx, past, span, oldest)
-		if err != nil {
-			yield(entry{}, err)
-			return
-		}
 		for _, s := range kept {
+			var err error
 			if values { // read a second time, since all of them might not fit in memory
 				var kv *keyspace.KeyValue
 				if kv, err = get(ctx, past, s.key, oldest); kv != nil {

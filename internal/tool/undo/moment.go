@@ -80,3 +80,21 @@ func lastBurst(deletions []deletion) (burst deletion, earlier []deletion) {
 	}
 	return burst, deletions[:first]
 }
+
+// settled reports whether f, which has followed the changes from some revision on, has a last burst
+// that no earlier change could alter. If it has a burst before that one, which the plan names, the same goes for that.
+func (f *finder) settled(from keyspace.Revision) bool {
+	deletions := f.deletions
+	for range 2 {
+		if len(deletions) == 0 {
+			return false
+		}
+		var burst deletion
+		if burst, deletions = lastBurst(deletions); burst.began < from {
+			return false
+		} else if len(deletions) == 0 {
+			return burst.began-(from-1) > quietRevisions || burst.written >= from-1
+		}
+	}
+	return true
+}
