@@ -84,7 +84,9 @@ type loggedExporter struct {
 
 func (e *loggedExporter) ExportSpans(ctx context.Context, spans []sdk.ReadOnlySpan) error {
 	if err := e.SpanExporter.ExportSpans(ctx, spans); err != nil {
-		e.warning.Do(func() { e.log.Warn("cannot export traces", "error", err, "effect", "spans are dropped; no request is delayed") })
+		e.warning.Do(func() {
+			e.log.Warn("cannot export traces", "error", err, "effect", "spans are dropped; no request is delayed")
+		})
 	}
 	return nil
 }
