@@ -99,7 +99,7 @@ tests:
   # One repair ends at 10 minutes, and is forgotten a day later. Another member's never ends.
   - interval: 1m
     input_series:
-      - {series: 'plinth_repair_last_timestamp_seconds{instance="a", kind="state"}', values: 0x9 600x1500}
+      - {series: 'plinth_repair_last_timestamp_seconds{instance="a"}', values: 0x9 600x1500}
       - {series: 'plinth_repair_in_progress{instance="a", kind="state"}', values: 0x4 1x4 0x1500}
       - {series: 'plinth_repair_in_progress{instance="b", kind="member"}', values: 1x30}
     promql_expr_test:
