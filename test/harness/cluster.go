@@ -94,7 +94,7 @@ func (c *Cluster) Add(binary string) *Member {
 	}
 	conn := m.Dial()
 	m.KVClient, m.WatchClient, m.LeaseClient = pb.NewKVClient(conn), pb.NewWatchClient(conn), pb.NewLeaseClient(conn)
-	m.ClusterClient, m.MaintenanceClient = pb.NewClusterClient(conn), pb.NewMaintenanceClient(conn)
+	m.ClusterClient, m.MaintenanceClient, m.AuthClient = pb.NewClusterClient(conn), pb.NewMaintenanceClient(conn), pb.NewAuthClient(conn)
 	c.Members = append(c.Members, m)
 	return m
 }

@@ -23,6 +23,7 @@ type Member struct {
 	pb.LeaseClient
 	pb.ClusterClient
 	pb.MaintenanceClient
+	pb.AuthClient
 	*Process // the latest one
 
 	// Binary and DataDir may be changed between a stop and the next Start.

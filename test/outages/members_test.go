@@ -84,9 +84,7 @@ func setBackDirectory(t *testing.T, server string) []string {
 
 // restoredAlone puts one member back to a backup, with the flags that the cluster was founded with.
 func restoredAlone(t *testing.T, server string) []string {
-	if !isPlinth(t, server) {
-		t.Skip("etcd does not tell histories apart")
-	}
+	needPlinth(t, server)
 	c, leader, followers := startThree(t, server)
 	m, backup := followers[0], filepath.Join(t.TempDir(), "backup.db")
 	harness.Run(t, server, "snapshot", "save", backup, "--endpoints="+leader.ClientURL)
@@ -104,6 +102,27 @@ func restoredAlone(t *testing.T, server string) []string {
 
 func isPlinth(t *testing.T, server string) bool {
 	return strings.Contains(harness.Run(t, server, "--version"), "Plinth")
+}
+
+func needPlinth(t *testing.T, server string) {
+	if !isPlinth(t, server) {
+		t.Skip("only Plinth has this outage")
+	}
+}
+
+func deniedCalls(t *testing.T, server string) []string {
+	needPlinth(t, server)
+	m, ctx := harness.Start(t, harness.Options{}, server).Members[0], harness.Within(harness.Patience)
+	_, errUser := m.UserAdd(ctx, &pb.AuthUserAddRequest{Name: "root", Password: "secret"})
+	_, errRole := m.UserGrantRole(ctx, &pb.AuthUserGrantRoleRequest{User: "root", Role: "root"})
+	_, errEnable := m.AuthEnable(ctx, &pb.AuthEnableRequest{})
+	harness.Check(t, errors.Join(errUser, errRole, errEnable))
+	for range 3 {
+		if _, err := m.Put(ctx, &pb.PutRequest{Key: []byte("k")}); !errors.Is(err, rpctypes.ErrGRPCUserEmpty) {
+			t.Fatalf("a put without a user gave %v", err)
+		}
+	}
+	return logsOf(m)
 }
 
 func killedAndRestarted(t *testing.T, server string) []string {

@@ -28,7 +28,7 @@ func Damaged(path, format string, args ...any) error {
 func (d *Damage) Finding() string { return fmt.Sprintf("%v in %s: %s", ErrDamaged, d.Path, d.Cause) }
 
 func (d *Damage) Error() string {
-	return d.Finding() + "; in a cluster, remove this member and add it again with an empty data directory; " +
+	return d.Finding() + "; in a cluster, start the member and it repairs itself, or with --self-repair=false remove it and add it again with an empty data directory; " +
 		"otherwise restore a snapshot or a backup, or get out what is sound with `plinth salvage`"
 }
 

@@ -25,6 +25,10 @@ func (x explanation) adviceFor(p product) []string {
 const (
 	replaceMember = "If the other members have a quorum, replace that one: etcdctl member remove ID, etcdctl member add NAME --peer-urls URL, " +
 		"and start it on an empty directory with --initial-cluster-state=existing."
+	repairOrReplace = "With a quorum of other members, it repairs itself once it runs, unless it has --self-repair=false or no other voter runs this release of Plinth. " +
+		"Then replace it: etcdctl member remove ID, etcdctl member add NAME --peer-urls URL, and start it on an empty directory with --initial-cluster-state=existing."
+	lastCopy   = "If no sound member is left, restore with plinth backup restore or plinth snapshot restore. With no backup, plinth salvage DATA_DIR FILE saves what is sound."
+	checkMount = "Check that --data-dir is right and that its disk is mounted: findmnt -T DATA_DIR."
 	findQuorum = "See who answers: etcdctl endpoint status --endpoints with every member's URL. Start those that are down, and run this command on their logs."
 )
 
@@ -105,12 +109,16 @@ var explanations = map[cause]explanation{
 			"Confirm it with etcdctl member list on another member. If the removal was meant, stop restarting this one.",
 			"To bring it back, run etcdctl member add NAME --peer-urls URL, and start it on an empty directory with --initial-cluster-state=existing."}},
 	causeLostData: {
-		title:     "an emptied or outdated data directory",
-		reasoning: "The cluster knows the member, but its data directory lacks what it has acknowledged: it was emptied, set back or copied.",
-		advice:    []string{"Check that --data-dir is right and that its disk is mounted: findmnt -T DATA_DIR.", replaceMember}},
+		title:        "an emptied or outdated data directory",
+		reasoning:    "The cluster knows the member, but its data directory lacks what it has acknowledged: it was emptied, set back or copied.",
+		advice:       []string{checkMount, replaceMember},
+		plinthAdvice: []string{checkMount, repairOrReplace}},
 	causeDiverged: {
 		title: "members whose data differs", reasoning: "Members that have applied the same entries hold different data.",
-		advice: []string{"Find the odd member with etcdctl endpoint hashkv --cluster, and keep a copy of its data directory.", replaceMember}},
+		advice: []string{"Find the odd member with etcdctl endpoint hashkv --cluster, and keep a copy of its data directory.", replaceMember},
+		plinthAdvice: []string{
+			"A Plinth member that differs from a majority stops serving, and repairs itself. Start any member that is down, so that there is a majority.",
+			"If none does, find the odd member with etcdctl endpoint hashkv --cluster, and keep a copy of its data directory.", replaceMember}},
 	causeHistory: {
 		title:     "members of different histories",
 		reasoning: "Members have the same cluster ID, but not the same past, and refuse each other. Some were restored and others not, or from different backups.",
@@ -121,8 +129,31 @@ var explanations = map[cause]explanation{
 			"Keep a copy of the data directory, and look for disk errors in dmesg.", replaceMember,
 			"Otherwise restore a backup: etcdutl snapshot restore FILE --data-dir NEW_DIR."},
 		plinthAdvice: []string{
-			"Keep a copy of the data directory, and look for disk errors in dmesg. plinth verify DATA_DIR checks all its files.", replaceMember,
-			"Otherwise restore a backup: plinth snapshot restore FILE --data-dir NEW_DIR."}},
+			"Keep a copy of the data directory, and look for disk errors in dmesg. plinth verify DATA_DIR checks all its files.", repairOrReplace, lastCopy}},
+	causeRestore: {
+		title:     "an empty data directory beside a backup",
+		reasoning: "The member has no data and no peer answers, but its backup holds a cluster. It stopped, so as not to serve an empty one.",
+		advice: []string{checkMount + " If other members still have their data, start them first.",
+			"Otherwise run the plinth backup restore command at the end of that line of the log. Restore every member before you start any."}},
+	causeRepair: {
+		title:     "a member's repair of itself",
+		reasoning: "A member's files were lost or damaged, or its data differed. It gets them back from the other members, and serves no client until then.",
+		advice: []string{
+			"The repair needs no command. Until it is done, that member's /readyz says what it is doing or waiting for.",
+			"Find out why it was needed: look for disk errors in dmesg, and check the mount with findmnt -T DATA_DIR."}},
+	causeRepairAlone: {
+		title:     "a repair that waits for a majority",
+		reasoning: "The member needs a repair, but the others alone are no healthy majority. It changes nothing and serves nothing, since its files may be the last copy.",
+		advice: []string{"Start the other members, and check the way to their peer ports. The repair then goes on by itself.",
+			"Only if a majority is gone for good, copy a sound member's data directory, and start it once with --force-new-cluster.", lastCopy}},
+	causeRepairLimit: {
+		title:     "too many repairs of one member",
+		reasoning: "The member has been repaired as often as it may be in a day, and waits. Its disk is probably failing, or is not mounted at boot.",
+		advice: []string{"Look for disk errors in dmesg, and check the mount with findmnt -T DATA_DIR.",
+			"The repair goes on at the time in that line. You need not wait for that once the disk is mended. " + replaceMember}},
+	causeDenied: {
+		title: "callers that were turned away", reasoning: "The member refused these callers, for want of a login, a permission or an allowed origin. That is no fault of the member.",
+		advice: []string{"If the caller should be let in, check its password or certificate, and its roles: etcdctl user get NAME --detail. For a web page, see --cors and --host-whitelist."}},
 	causeCrash: {
 		title: "a fatal error or a panic", reasoning: "The member stopped with these words. Their cause is not one that this command knows.",
 		advice: []string{"Read the log around that line. After a panic, the stack below it is what a bug report needs."}},

@@ -164,6 +164,19 @@ var handlers = map[string]handler{
 	"disconnected from a peer":   (*analysis).readDisconnect,
 	"changed the membership":     (*analysis).readMembership,
 
+	"this member needs a repair, and will get it from its peers; the disk may be failing": (*analysis).readRepairDue,
+
+	"the repair of this member waits":                   (*analysis).readRepairWait,
+	"fetching the state from a peer":                    repairStep(grave, untilEnded, "address"),
+	"joining under a new ID, as a learner":              repairStep(grave, untilEnded, "local-member-id"),
+	"this member has repaired itself; check its disk":   repairStep(impaired, ended, "finding"),
+	"another member is repairing itself":                repairStep(impaired, ended, "remote-peer-name"),
+	"the ledger of repairs is damaged, and starts anew": repairStep(impaired, ended, "path"),
+
+	"denied a call":           (*analysis).readDenial,
+	"failed login":            (*analysis).readDenial,
+	"refused an HTTP request": (*analysis).readDenial,
+
 	"/health error":      (*analysis).readHealth,
 	"Health check error": (*analysis).readHealth,
 

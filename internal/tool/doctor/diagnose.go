@@ -32,6 +32,11 @@ const (
 	causeDiverged    cause = "diverged"
 	causeHistory     cause = "other-history"
 	causeDamaged     cause = "damaged-data"
+	causeRestore     cause = "restore-needed"
+	causeRepair      cause = "repair"
+	causeRepairAlone cause = "repair-no-majority"
+	causeRepairLimit cause = "repair-limit"
+	causeDenied      cause = "denied"
 	causeCrash       cause = "crash"
 	causeNoQuorum    cause = "no-quorum"
 	causeMemberDown  cause = "member-down"
@@ -225,7 +230,8 @@ func (ep *episode) isStall() bool { return ep.requests() > 0 || ep.duration() > 
 
 // outageOrder lists what a log can say outright. A cause comes before what it brings about.
 var outageOrder = []cause{
-	causeCorrupt, causeQuota, causeDiskFull, causeMemory, causePort, causeLocked, causePermissions, causeDamaged,
-	causeDiverged, causeHistory, causeLostData, causeRemoved, causeClusterID, causeCertificate, causeSettings, causeCrash, causeNoQuorum, causeMemberDown, causeKilled,
+	causeCorrupt, causeQuota, causeDiskFull, causeMemory, causePort, causeLocked, causePermissions,
+	causeRestore, causeRepairAlone, causeRepairLimit, causeRepair, causeDamaged, causeDiverged,
+	causeHistory, causeLostData, causeRemoved, causeClusterID, causeCertificate, causeSettings, causeCrash, causeNoQuorum, causeMemberDown, causeKilled,
 	causeBacklog, causeClock,
 }

@@ -188,12 +188,17 @@ func (e *entry) quote(fields ...string) evidence {
 	return e.quoteAs(text)
 }
 
-// quoteWhole is for a line whose words are the diagnosis. It leaves out the other fields, which may hold a user's data.
-func (e *entry) quoteWhole() evidence {
+// quoteWhole is for a line whose words are the diagnosis. It leaves out the fields that are not asked for, which may hold a user's data.
+func (e *entry) quoteWhole(fields ...string) evidence {
 	text := e.msg
 	for _, field := range []string{"remote-addr", "peer", "remote-peer-id", "local-member-cluster-id", "remote-peer-cluster-id"} {
 		if value := e.text(field); value != "" {
 			text += " " + field + "=" + clip(value, nameBytesMax)
+		}
+	}
+	for _, field := range fields {
+		if value := e.text(field); value != "" {
+			text += " " + field + "=" + clip(value, wholeBytesMax)
 		}
 	}
 	if failure := e.failure(); failure != "" {

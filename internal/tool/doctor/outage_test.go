@@ -9,6 +9,7 @@ import (
 	"github.com/plinthdb/plinth/internal/format/membership"
 	"github.com/plinthdb/plinth/internal/replication/consensus"
 	"github.com/plinthdb/plinth/internal/replication/history"
+	"github.com/plinthdb/plinth/internal/replication/repair"
 )
 
 func (r result) causes() string {
@@ -203,5 +204,61 @@ func TestUnreadableLogGetsNoAllClear(t *testing.T) {
 		{"healthy among another program's lines", healthy + strings.Repeat("I1225 14:31:15.000000 1 kubelet.go:1] sync\n", 100), "none"},
 	} {
 		equal(t, c.name, diagnose(t, c.log).Summary.Verdict, c.verdict)
+	}
+}
+
+func TestRepairs(t *testing.T) {
+	const damage = "damaged data in /d/plinth/log/1.log: bad checksum"
+	due := startLine(0) + levelLine(1, "error", "this member needs a repair, and will get it from its peers; the disk may be failing", "finding", damage) + startLine(2)
+	waits := func(ms int, reason string) string {
+		return logLine(ms, "the repair of this member waits", "for", reason, "finding", damage)
+	}
+	const noMajority = "no peer answers, so the other members alone are no healthy majority"
+	probe := logLine(200_000, "Health check error", "reason", "this member is repairing itself, and waits: "+noMajority+"; the finding: "+damage)
+	joins := logLine(5000, "joining under a new ID, as a learner")
+	done := readyLine(5001) + logLine(5002, "this member has repaired itself; check its disk", "finding", damage)
+	stopped := func(err string) string { return levelLine(9, "fatal", "the member has stopped", "error", err) }
+	for _, c := range []struct {
+		name, log, causes string
+		ongoing           bool
+		shown             string
+	}{
+		{"under way", due + waits(3, "member 7 is still heard from"), "repair", true, "still heard from"},
+		{"done", due + waits(3, noMajority) + joins + done, "repair", false, "bad checksum"},
+		{"no majority", due + waits(3, noMajority), "repair-no-majority", true, "no peer answers"},
+		{"no majority, and probed", due + waits(3, noMajority) + probe, "repair-no-majority", true, "no peer answers"},
+		{"at the limit", due + waits(3, "the member has been repaired 8 times within a day"), "repair-limit", true, "8 times"},
+		{"no peer can help", due + stopped(history.Unfit(membership.Member{}, damage+". It cannot repair itself").Error()), "damaged-data", true, "cannot repair itself"},
+		{"removed", due + stopped(repair.ErrRemoved.Error()), "removed", true, "permanently removed"},
+		{"of another cluster", due + stopped(history.ErrForeign.Error()+": it is of cluster 1"), "cluster-id", true, "of cluster 1"},
+		{"of another history", due + stopped(history.ErrForeign.Error()+": one of the two is from before a restore"), "other-history", true, "before a restore"},
+		{"seen from the leader", startLine(0) + readyLine(1) + logLine(2, "refused a peer", "peer", "b", "error", history.ErrPeerUnfit.Error()) +
+			logLine(3, "another member is repairing itself", "remote-peer-name", "b"), "repair lost-data", false, "remote-peer-name=b"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			r := diagnose(t, c.log)
+			equal(t, "causes", r.causes(), c.causes)
+			equal(t, "ongoing", r.Findings[0].Ongoing, c.ongoing)
+			if lines := fmt.Sprint(r.Findings[0].Evidence); !strings.Contains(lines, c.shown) {
+				t.Errorf("no %q in %s", c.shown, lines)
+			}
+			equal(t, "verdict, newest first", diagnose(t, newestFirst(c.log)).Summary.Verdict, r.Summary.Verdict)
+		})
+	}
+}
+
+func TestDenialsAreNamedAndHideNothing(t *testing.T) {
+	up := startLine(0) + readyLine(1)
+	denied := func(reason string) string {
+		return logLine(2, "denied a call", "user-name", "app", "remote-addr", "192.0.2.1:1", "error", "etcdserver: "+reason)
+	}
+	thrice := strings.Repeat(denied("permission denied"), 3)
+	for _, c := range []struct{ name, log, causes string }{
+		{"one", up + denied("permission denied"), ""},
+		{"three", up + thrice, "denied"},
+		{"tokens that ran out", up + strings.Repeat(denied("invalid auth token"), 3), ""},
+		{"beside an unknown error", up + thrice + levelLine(3, "error", "the moon wobbles"), "errors denied"},
+	} {
+		equal(t, c.name, diagnose(t, c.log).causes(), c.causes)
 	}
 }

@@ -158,8 +158,12 @@ func (a *analysis) findings(shares tally, outages outages, members []*source) []
 	}
 
 	explained := slices.ContainsFunc(found, func(f finding) bool { return f.Cause != causeUnknown })
-	if unknowns := unknownsOf(members, explained); len(unknowns) > 0 {
-		found = append(found, unknownsFinding(unknowns))
+	unknowns, denials := unknownsOf(members, explained)
+	if len(unknowns) > 0 {
+		found = append(found, countedFinding(causeErrors, unknowns))
+	}
+	if len(denials) > 0 { // Any stranger can cause these, so they come last and explain nothing else.
+		found = append(found, countedFinding(causeDenied, denials))
 	}
 	return a.withUnreadable(found)
 }

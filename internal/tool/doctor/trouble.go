@@ -102,15 +102,20 @@ type pattern struct {
 // opened is not damaged if the disk is full or the owner is wrong.
 var patterns = []pattern{
 	{causeDiskFull, impaired, false, []string{"no space left on device", "disk quota exceeded"}},
+	{causeRepairAlone, grave, false, []string{wordsNoMajority}},
+	{causeRepairLimit, grave, false, []string{wordsRepairLimit}},
+	{causeRepair, grave, false, []string{"this member is repairing itself"}},
+	{causeRestore, grave, true, []string{"there is a backup at --backup-url"}},
 	{causeQuota, alarm, false, []string{"database space exceeded", "etcdserver: no space", "NOSPACE"}},
 	{causeCorrupt, alarm, false, []string{"CORRUPT", "corrupt cluster"}},
 	{causeDiverged, grave, false, []string{"data inconsistency", "found different hash", "members hold different data", "its data differs from"}},
-	{causeHistory, grave, false, []string{"is of another history", "contradicts an entry that is committed"}},
+	{causeHistory, grave, false, []string{"is of another history", "is from before a restore", "contradicts an entry that is committed"}},
 	{causeMemory, grave, true, []string{"out of memory", "cannot allocate memory"}},
 	{causePort, grave, false, []string{"address already in use"}},
 	{causeLocked, grave, false, []string{"another process is using", "file already locked", "cannot lock data directory"}},
-	{causeClusterID, grave, false, []string{"cluster ID mismatch"}},
+	{causeClusterID, grave, false, []string{"cluster ID mismatch", "belongs to another cluster"}},
 	{causeRemoved, grave, false, []string{"permanently removed from the cluster", "data-dir used by this member must be removed"}},
+	{causeDamaged, grave, false, []string{"cannot take part in its cluster: damaged data in "}},
 	{causeLostData, grave, false, []string{"has already been bootstrapped", "raft log corrupted, truncated, or lost",
 		"cannot take part in its cluster", "emptied, set back or copied"}},
 	{causeCertificate, grave, false, []string{"certificate has expired", "expired certificate", " expired on ", "TLS files need attention"}},
@@ -214,6 +219,7 @@ func (o *outage) finding(c cause) finding {
 func (a *analysis) outagesOf(members []*source) outages {
 	all := outages{}
 	for _, m := range members {
+		m.troubles.settleRepair()
 		for c, t := range m.troubles {
 			all.add(c, m, *t, t.isOngoing(m))
 		}
@@ -225,5 +231,6 @@ func (a *analysis) outagesOf(members []*source) outages {
 			a.timeline.addSign(gap.first.source, signNoQuorum, gap.end, gap.end.Sub(gap.first.Time)+m.electionTimeout, gap.first.evidence)
 		}
 	}
+	all.yieldToRepairs()
 	return all
 }

@@ -19,6 +19,7 @@ type unknown struct {
 	line     evidence // the latest
 	isError  bool
 	isEffect bool
+	isDenial bool // It is understood after all, and is only counted in the same way.
 }
 
 var (
@@ -43,7 +44,14 @@ func (s *source) readUnknown(e *entry) {
 		return
 	}
 	kind := figure.ReplaceAllString(clip(e.msg, nameBytesMax), "")
-	s.addUnknown(kind, unknown{1, line, e.level == "error", effect.MatchString(e.msg)})
+	s.addUnknown(kind, unknown{1, line, e.level == "error", effect.MatchString(e.msg), false})
+}
+
+// readDenial passes over a token that has run out, since its client just logs in again.
+func (*analysis) readDenial(s *source, e *entry) {
+	if !strings.Contains(e.failure(), "invalid auth token") {
+		s.addUnknown(clip(e.msg, nameBytesMax), unknown{count: 1, line: e.quoteWhole("method", "user-name"), isDenial: true})
+	}
 }
 
 func (s *source) addUnknown(kind string, other unknown) {
@@ -52,34 +60,37 @@ func (s *source) addUnknown(kind string, other unknown) {
 	}
 	u := s.unknowns[kind]
 	if u.count == 0 || other.line.Time.After(u.line.Time) {
-		u.line, u.isEffect = other.line, other.isEffect
+		u.line, u.isEffect, u.isDenial = other.line, other.isEffect, other.isDenial
 	}
 	u.count += other.count
 	u.isError = u.isError || other.isError
 	s.unknowns[kind] = u
 }
 
-// unknownsOf returns the lines that must not be passed over, the most frequent first. Effects, and errors
+// unknownsOf returns the lines that must not be passed over. Effects, and errors
 // that came only once, are left out if something else has been found, since that probably explains them.
-func unknownsOf(members []*source, foundOther bool) (shown []unknown) {
+func unknownsOf(members []*source, foundOther bool) (shown, denials []unknown) {
 	for _, m := range members {
 		for _, u := range m.unknowns {
 			// A remark on the settings comes once for each start.
 			repeated := u.count >= repeatsMin && (u.isError || u.count > m.Starts)
-			if repeated && !u.isEffect || !foundOther && (repeated || u.isError) {
+			if u.isDenial && u.count >= repeatsMin {
+				denials = append(denials, u)
+			} else if repeated && !u.isEffect || !foundOther && (repeated || u.isError) {
 				shown = append(shown, u)
 			}
 		}
 	}
-	slices.SortFunc(shown, func(a, b unknown) int {
-		return cmp.Or(cmp.Compare(b.count, a.count), strings.Compare(a.line.Text, b.line.Text))
-	})
-	return shown
+	return shown, denials
 }
 
-func unknownsFinding(unknowns []unknown) finding {
+// countedFinding shows the most frequent lines first.
+func countedFinding(c cause, unknowns []unknown) finding {
 	const shownMax = 5
-	f := newFinding(causeErrors, etcd, confirmed, explanations[causeErrors].reasoning)
+	slices.SortFunc(unknowns, func(a, b unknown) int {
+		return cmp.Or(cmp.Compare(b.count, a.count), strings.Compare(a.line.Text, b.line.Text))
+	})
+	f := newFinding(c, etcd, confirmed, explanations[c].reasoning)
 	for _, u := range unknowns[:min(shownMax, len(unknowns))] {
 		if u.count > 1 {
 			u.line.Text += fmt.Sprintf(" (%d times)", u.count)
