@@ -45,7 +45,10 @@ func TestCommandsOnStoppedMember(t *testing.T) {
 		{"snapshot status -w table out.db", "TOTAL KEYS", false},
 		{"snapshot status -w xml out.db", "none of", true},
 		{"snapshot restore out.db --name b --bump-revision 100 --mark-compacted", "Restored b.etcd", false},
-		{"verify b.etcd", "revision 102", false},
+		{"verify b.etcd", "revision 102, 1 keys", false},
+		{"snapshot save --data-dir b.etcd bumped.db", "Snapshot saved", false},
+		{"verify bumped.db", "revision 102, 1 keys", false},
+		{"snapshot status -w json bumped.db", `"totalKey":2,`, false}, // as etcdutl counts
 		{"snapshot restore out.db --name c", "Restored c.etcd", false},
 		{"verify c.etcd", "revision 1000000002", false},
 		{"snapshot svae", "unknown command", true},

@@ -86,7 +86,7 @@ func VerifyFile(path string) (_ Summary, summed bool, _ error) {
 	status, err := db.Status()
 	meta := db.Meta()
 	return Summary{
-		Index: raftlog.Index(meta.Index), Revision: meta.Revision, Keys: int64(status.TotalKey), Voters: len(meta.ConfState().Voters), Version: meta.ClusterVersion,
+		Index: raftlog.Index(meta.Index), Revision: meta.Revision, Keys: int64(status.Keys), Voters: len(meta.ConfState().Voters), Version: meta.ClusterVersion,
 	}, db.HasChecksum(), badSnapshot(err)
 }
 

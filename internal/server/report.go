@@ -1,6 +1,7 @@
 package server
 
 import (
+	"maps"
 	"slices"
 
 	"github.com/plinthdb/plinth/internal/format/pb/usagepb"
@@ -12,5 +13,9 @@ func (s *Server) describe(report *usagepb.ReportResponse) {
 	if s.backup != nil {
 		age := s.unsaved()
 		report.Backup = &usagepb.Backup{UnsavedNanos: int64(age), Standby: age == 0 && s.replica.Leading() == 0}
+	}
+	ledger := s.ledger.current()
+	for _, kind := range slices.Sorted(maps.Keys(ledger.Counts)) {
+		report.Repairs = append(report.Repairs, &usagepb.Repairs{Kind: string(kind), Count: int64(ledger.Counts[kind]), LastUnixSeconds: ledger.Last})
 	}
 }

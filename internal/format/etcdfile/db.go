@@ -240,6 +240,8 @@ type Status struct {
 	TotalKey  int    `json:"totalKey"`
 	TotalSize int64  `json:"totalSize"`
 	Version   string `json:"version"`
+	// Keys is TotalKey without the empty key, which marks a restore that raised the revision.
+	Keys int `json:"-"`
 }
 
 // Status does all that Check does, and sums the file up. To count the live keys it holds a 16-byte hash of each.
@@ -256,5 +258,7 @@ func (db *DB) Status() (Status, error) {
 		}
 	})
 	status.Hash, status.TotalKey = sum.Sum32(), len(live)
+	delete(live, [2]uint64{maphash.Bytes(high, nil), maphash.Bytes(low, nil)})
+	status.Keys = len(live)
 	return status, db.named(err)
 }

@@ -156,7 +156,7 @@ func TestStatusAgreesWithBoltAfterDeletes(t *testing.T) {
 		}
 		return nil
 	})
-	want := Status{Revision: 902, TotalKey: 599, Version: "3.6.0"}
+	want := Status{Revision: 902, TotalKey: 599, Keys: 599, Version: "3.6.0"}
 	withBolt(t, path, func(tx *bbolt.Tx) error {
 		want.TotalSize = tx.Size()
 		return tx.ForEach(func(name []byte, b *bbolt.Bucket) error {

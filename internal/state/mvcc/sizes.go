@@ -6,11 +6,14 @@ import (
 	"github.com/plinthdb/plinth/internal/format/keyspace"
 )
 
+// firstKey is the lowest key that a client can use. The empty one below it is the mark of a restore that raised the revision.
+const firstKey = "\x00"
+
 // Sizes visits in order the keys that begin with prefix and have any history, deleted ones too.
 // It gives each key's share of View.Bytes: current is zero for a deleted key, and history is the rest.
 // What a compaction frees meanwhile may be left out.
 func (v *View) Sizes(prefix string, visit func(key string, current, history int64)) {
-	for cell := range v.tree.Cells(keyspace.Span{From: prefix}) {
+	for cell := range v.tree.Cells(keyspace.Span{From: max(prefix, firstKey)}) {
 		if !strings.HasPrefix(cell.Key, prefix) {
 			return
 		}

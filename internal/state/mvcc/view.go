@@ -87,7 +87,7 @@ type View struct {
 }
 
 // Keys returns the number of keys that hold a value.
-func (v *View) Keys() int64 { return v.tree.Count(keyspace.Span{}, v.Rev) }
+func (v *View) Keys() int64 { return v.tree.Count(keyspace.Span{From: firstKey}, v.Rev) }
 
 // A Reader answers questions about the keys, from any goroutine. It cannot change them.
 //

@@ -16,7 +16,7 @@ import (
 type repair struct {
 	Kind  string    `json:"kind"`
 	Count int64     `json:"count"`
-	Last  time.Time `json:"last"`
+	Last  time.Time `json:"last"` // of the member's latest repair, of any kind
 }
 
 func (s sample) repairs() (repairs []repair) {
@@ -27,11 +27,11 @@ func (s sample) repairs() (repairs []repair) {
 }
 
 func (r repair) String() string {
-	times := "once, at"
+	times := "once"
 	if r.Count > 1 {
-		times = fmt.Sprintf("%d times, last at", r.Count)
+		times = fmt.Sprintf("%d times", r.Count)
 	}
-	return fmt.Sprintf("has repaired itself by %s %s %s. Check its disk.", means(r.Kind), times, r.Last.Format(time.RFC3339))
+	return fmt.Sprintf("has repaired itself by %s %s. Its last repair was at %s. Check its disk.", means(r.Kind), times, r.Last.Format(time.RFC3339))
 }
 
 func means(kind string) string {

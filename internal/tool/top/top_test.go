@@ -107,7 +107,7 @@ func TestBackupsRepairsAndClients(t *testing.T) {
 	}
 	v := newView(samples, usage.Whole)
 	v.sort("")
-	shows(t, v, "- 0.4s b follower", "- standby c follower", "b has repaired itself by fetching a peer's state 2 times, last at 1970-01-01T00:01:00Z",
+	shows(t, v, "- 0.4s b follower", "- standby c follower", "b has repaired itself by fetching a peer's state 2 times. Its last repair was at 1970-01-01T00:01:00Z",
 		`CLIENT 6.0 0.0 0.0 0 B 100 B 10.0.0.1 certificate \x1b[2J\t 0.0 1.0 0.0 0 B 0 B (local)`)
 	if text := v.text(1); strings.Contains(text, localAddress) || !strings.Contains(text, "and 1 more") {
 		t.Errorf("one client was asked for:\n%s", text)
