@@ -5,11 +5,13 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"log/slog"
-	"runtime"
 	"slices"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -72,6 +74,7 @@ func TestFetchRefusesAWrongListing(t *testing.T) {
 }
 
 func TestFetchGoesOnFromTheTablesOfTheSameStore(t *testing.T) {
+	const missing = "99999" // starts the names of the tables at which the first transfer fails
 	o := Options{FS: disktest.New(), Dir: "/state", Logger: slog.New(slog.DiscardHandler)}
 	disktest.Must(t, Create(o, schema.AtPosition(func(func(schema.Row, error) bool) {}, 7, 3)))
 	for name, reopen := range map[string]bool{"still open": false, "opened again": true} {
@@ -90,23 +93,26 @@ func TestFetchGoesOnFromTheTablesOfTheSameStore(t *testing.T) {
 				c.listing, err = json.Marshal(l)
 				disktest.Must(t, err)
 				var asked atomic.Int32
+				var idle sync.WaitGroup
+				idle.Add(fetchers)
 				_, err = Fetch(t.Context(), to, "/incoming", 2, func(_ context.Context, name string) (io.ReadCloser, error) {
-					for name == "999999.sst" && !slices.ContainsFunc(l.Files, func(f file) bool {
-						_, err := to.FS.Stat("/incoming/" + f.Name)
-						return kindOf(f.Name) == tableFile && err == nil
-					}) {
-						runtime.Gosched() // the transfer fails only once a table has arrived
-					}
-					if kindOf(name) == tableFile {
+					if strings.HasPrefix(name, missing) {
+						idle.Done()
+						idle.Wait() // with every fetcher here, all the real tables have arrived
+					} else if kindOf(name) == tableFile {
 						asked.Add(1)
 					}
 					return c.Open(name)
 				})
 				return asked.Load(), err
 			}
-			first, err := fetch(func(l *listing) { l.Files = append(l.Files, file{"999999.sst", 1}) })
-			if !errors.Is(err, fs.ErrNotExist) {
-				t.Fatal(err)
+			first, err := fetch(func(l *listing) {
+				for i := range fetchers {
+					l.Files = append(l.Files, file{fmt.Sprint(missing, i, ".sst"), 1})
+				}
+			})
+			if !errors.Is(err, fs.ErrNotExist) || first == 0 {
+				t.Fatalf("got %v, after %d tables", err, first)
 			}
 			if reopen {
 				disktest.Must(t, s.Close())
@@ -114,8 +120,8 @@ func TestFetchGoesOnFromTheTablesOfTheSameStore(t *testing.T) {
 				disktest.Must(t, err)
 			}
 			second, err := fetch(func(*listing) {})
-			if disktest.Must(t, err); reopen != (second >= first-1) {
-				t.Errorf("%d tables were asked for, and then %d", first-1, second)
+			if disktest.Must(t, err); reopen && second != first || !reopen && second != 0 {
+				t.Errorf("%d tables were asked for, and then %d", first, second)
 			}
 		})
 	}
