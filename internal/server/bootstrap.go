@@ -115,7 +115,7 @@ func (s *Server) found(ctx context.Context, dir *datadir.Dir, self membership.Me
 			return err
 		}
 	}
-	if len(founders) == 1 && s.config.Cluster.InitialGiven && !s.options.Embedded {
+	if len(founders) == 1 && s.mayHaveLostPeers() {
 		if err := s.listenForPeers(ctx, self); err != nil {
 			return err
 		}
@@ -125,6 +125,9 @@ func (s *Server) found(ctx context.Context, dir *datadir.Dir, self membership.Me
 		Cluster: clusterID, History: clusterID, Member: self.ID, Term: 1, Commit: raftlog.Index(len(entries)), Entries: entries,
 	}, s.log)
 }
+
+// mayHaveLostPeers reports whether a member that is alone may be one of a larger cluster, for all that its flags say.
+func (s *Server) mayHaveLostPeers() bool { return s.config.Cluster.InitialGiven && !s.options.Embedded }
 
 // couldFound reports whether a peer's cluster is the one with this founding ID, or has been restored with the same flags.
 func couldFound(cluster membership.ID, view peer.View) bool {

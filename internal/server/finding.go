@@ -68,6 +68,10 @@ func (s *Server) caseOfStart(ctx context.Context, failure error) error {
 	if !repairable || s.forcing() {
 		return s.withLastCopyAdvice(failure)
 	}
+	if err := s.dir.CheckReplaceable(); err != nil { // before the member has given up its ID
+		return err
+	}
+	c.Unreadable = c.Kind == repair.Member && errors.Is(failure, disk.ErrDamaged) && !s.canReadLog()
 	stored, authEnabled := s.storedMembers()
 	known := slices.Concat(c.Peers, s.patient(nil).Others(stored), s.otherInitialURLs())
 	if len(known) == 0 && !errors.Is(failure, history.ErrUnfit) {
@@ -82,6 +86,14 @@ func (s *Server) caseOfStart(ctx context.Context, failure error) error {
 		c.Peers = strings.Split(caller.PeerURLs, ",")
 	}
 	return s.openCase(c, stored)
+}
+
+func (s *Server) canReadLog() bool {
+	if s.dir.Log == 0 {
+		return false
+	}
+	_, err := replica.ReadLog(s.dir)
+	return err == nil
 }
 
 // forcing reports whether the operator means to go on from this member's data as it is.
@@ -162,8 +174,12 @@ func (s *Server) finishRepair(ctx context.Context) {
 		if usage, err := s.dir.FS.GetDiskUsage(s.dir.Data); err == nil && usage.AvailBytes < usage.TotalBytes/10 || time.Since(time.Unix(ledger.Last, 0)) > keepDamagedFor {
 			keep = 0
 		}
+		self, _ := s.replica.Cluster().Member(s.dir.Member)
+		former := self.Succeeds.Former
 		dropped, err := s.dir.DropDamaged(keep)
-		if err = errors.Join(err, s.replica.DropIncoming()); err != nil || len(dropped) > 0 {
+		logs, errLogs := s.dir.DropLogsOf(former[:max(0, len(former)-keep)])
+		dropped = append(dropped, logs...)
+		if err = errors.Join(err, errLogs, s.replica.DropIncoming()); err != nil || len(dropped) > 0 {
 			s.log.Info("removed files that a repair had set aside", "paths", dropped, "error", err)
 		}
 	})

@@ -24,6 +24,8 @@ const (
 	pleaTimeout = time.Minute
 	// remindEvery is how often a repair that waits for the same thing says so again.
 	remindEvery = 30 * time.Second
+	// roundsBetweenLooksMax bounds how long a log that has come back goes unnoticed. A round takes half an election timeout.
+	roundsBetweenLooksMax = 16
 )
 
 func (s *Server) patient(ledger *repair.Ledger) *repair.Patient {
@@ -66,27 +68,29 @@ func (s *Server) repairIfDue(ctx context.Context) (remotes []membership.Member, 
 
 // review has the ledger look at the files, and saves it.
 func (s *Server) review(ledger *repair.Ledger) error {
-	if ledger.Due() {
-		var generation wal.Generation
-		kind, err := s.dir.Kind()
-		if kind == datadir.Plinth && err == nil {
-			err = s.dir.Open()
-		}
-		if err == nil && kind == datadir.Plinth && ledger.Case.Kind == repair.State {
-			var contents wal.Contents
-			contents, err = replica.ReadLog(s.dir)
+	if !ledger.Due() {
+		return nil
+	}
+	var generation wal.Generation
+	kind, err := s.dir.Kind()
+	if kind == datadir.Plinth && err == nil {
+		err = s.dir.Open()
+	}
+	if c := ledger.Case; err == nil && kind == datadir.Plinth && (c.Kind == repair.State || c.Unreadable) {
+		var contents wal.Contents
+		if contents, err = replica.ReadLog(s.dir); err == nil {
 			generation = contents.Generation
 		}
-		switch {
-		case err != nil && !errors.Is(err, disk.ErrDamaged):
-			return err
-		case kind == datadir.Etcd:
-			ledger.Case = nil
-		case err != nil:
-			ledger.Case.Kind = repair.Member
-		}
-		ledger.Review(time.Now(), s.files(generation))
 	}
+	switch {
+	case err != nil && !errors.Is(err, disk.ErrDamaged):
+		return err
+	case kind == datadir.Etcd:
+		ledger.Case = nil
+	case err != nil:
+		ledger.Case.Kind = repair.Member
+	}
+	ledger.Review(time.Now(), s.files(generation))
 	// The old state is moved before the ledger says that the new one is in use, since a start removes it.
 	if c := ledger.Case; c != nil && c.Mended && c.Kind == repair.State {
 		if err := s.dir.SetStateAside(c.Files.Generation); err != nil {
@@ -106,8 +110,15 @@ func (s *Server) pleadUntilMended(ctx context.Context, patient *repair.Patient, 
 	ledger := patient.Ledger
 	var said string
 	var saidAt time.Time
-	for s.ledger.waitsFor.Store(new("is asking its peers")); ; {
+	s.ledger.waitsFor.Store(new("is asking its peers"))
+	for round, nextLook := 0, 1; ; round++ {
 		c := ledger.Case
+		if c.Unreadable && round == nextLook { // ever less often, since the disk may be failing
+			nextLook += min(round, roundsBetweenLooksMax)
+			if err := s.review(ledger); err != nil || !ledger.Due() {
+				return nil, err
+			}
+		}
 		for len(porter.Called()) > 0 {
 			c.Learn(strings.Split((<-porter.Called()).PeerURLs, ","))
 		}
@@ -116,13 +127,13 @@ func (s *Server) pleadUntilMended(ctx context.Context, patient *repair.Patient, 
 			return nil, err
 		}
 		if waitsFor == "" {
-			porter.Show(plea)
+			porter.Show(plea.Proofs(c.Peers))
 			reply, err := patient.Decide(s.plead(ctx, c.Peers, plea))
 			if err = errors.Join(s.explainRefusal(c, err), s.ledger.save(*ledger), ctx.Err()); err != nil {
 				return nil, err
 			}
 			if waitsFor = reply.Reason; reply.Verdict != repair.Wait {
-				if waitsFor, err = s.mend(ctx, c, reply); err != nil {
+				if waitsFor, err = s.mend(ctx, patient, reply); err != nil {
 					return nil, err
 				} else if err := s.review(ledger); err != nil || !ledger.Due() {
 					return reply.Members, err
@@ -145,6 +156,8 @@ func (s *Server) explainRefusal(c *repair.Case, err error) error {
 	switch {
 	case errors.Is(err, repair.ErrUnable):
 		return s.byHand(c, err)
+	case errors.Is(err, history.ErrForeign):
+		return fmt.Errorf("%w. To have this member join them, move its data directory away. The finding was: %s", err, c.Finding)
 	case errors.Is(err, repair.ErrRemoved):
 		return fmt.Errorf("%w, so it does not repair itself. To have it join again, run `etcdctl member add`, and start it with an empty data directory", err)
 	}
@@ -173,7 +186,8 @@ func (s *Server) plead(ctx context.Context, urls []string, plea repair.Plea) (re
 }
 
 // mend does what a round has decided. What may go better another time is something to wait for, and not an error.
-func (s *Server) mend(ctx context.Context, c *repair.Case, reply repair.Reply) (waitsFor string, err error) {
+func (s *Server) mend(ctx context.Context, patient *repair.Patient, reply repair.Reply) (waitsFor string, err error) {
+	c := patient.Ledger.Case
 	switch reply.Verdict {
 	case repair.Join:
 		s.log.Warn("joining under a new ID, as a learner", "local-member-id", c.NewID)
@@ -182,7 +196,7 @@ func (s *Server) mend(ctx context.Context, c *repair.Case, reply repair.Reply) (
 		s.log.Warn("fetching the state from a peer", "address", reply.URL)
 		s.ledger.waitsFor.Store(new("is fetching the state from " + reply.URL))
 		if err := replica.MendState(ctx, s.dir, s.ports.peerClient.Borrow(reply.URL, c.Files.Member, reply.Loan), s.log); err != nil {
-			return "the state could not be fetched: " + datadir.Explain(err).Error(), nil
+			return patient.Failed(time.Now(), datadir.Explain(err)), nil
 		}
 	}
 	return "", nil

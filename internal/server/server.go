@@ -110,6 +110,9 @@ func start(ctx context.Context, cfg *config.Config, options Options) (_ *Server,
 	if err != nil {
 		return nil, err
 	}
+	if err := dir.SignLogs(); err != nil {
+		s.log.Warn("cannot note whose the log is, so no repair will remove it", "error", err)
+	}
 	s.resources.protect(dir)
 	if err := s.openReplica(ctx, dir, tokens); err != nil {
 		return nil, err
@@ -164,7 +167,8 @@ func (s *Server) openReplica(ctx context.Context, dir *datadir.Dir, tokens *auth
 			FlushEntries: cfg.History.SnapshotCount, CatchUpEntries: cfg.History.CatchupEntries,
 			StoreMemory: s.options.Memory.ForStore(0), HashEveryCompaction: cfg.Gates.CompactHashCheck,
 			RetainPeriod: cfg.History.RetainPeriod, RetainRevisions: cfg.History.RetainRevisions,
-			SeeksPromotion: repairing != nil && repairing.Voter, StrangersKeptOut: s.strangersKeptOut, Recorder: s.recorder(), Logger: s.log,
+			Repaired: repairing != nil && repairing.NewID == dir.Member, SeeksPromotion: repairing != nil && repairing.Voter, MayHaveLostPeers: s.mayHaveLostPeers(),
+			StrangersKeptOut: s.strangersKeptOut, Recorder: s.recorder(), Logger: s.log,
 		},
 	})
 	if err != nil {

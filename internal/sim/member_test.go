@@ -115,7 +115,8 @@ func (m *member) open() (*process, error) {
 	must(err)
 	p := &process{member: m, log: log, impostor: m.impostor, connected: map[*process]bool{}, met: map[ID]uint64{}, holders: map[string]auth.Holder{}}
 	p.Node, err = node.Open(node.Config{
-		Self: m.self(), SeeksPromotion: m.ledger.Case != nil && m.ledger.Case.Voter, Directory: m.Directory, Machine: machine.Config{LeaseTTLMin: 1, LearnersMax: c.learnersMax, RecentBytes: c.recentBytes, Tokens: tokens},
+		Self: m.self(), Repaired: m.ledger.Case != nil && m.ledger.Case.NewID == m.id, SeeksPromotion: m.ledger.Case != nil && m.ledger.Case.Voter,
+		Directory: m.Directory, Machine: machine.Config{LeaseTTLMin: 1, LearnersMax: c.learnersMax, RecentBytes: c.recentBytes, Tokens: tokens},
 		Heartbeat: tick.duration(), ElectionTimeout: c.election().duration(),
 		BacklogBytes: c.backlogBytes, PendingBytes: c.pendingBytes, RequestBytesMax: 1 << 20,
 		FlushEntries: c.flushEntries, CatchUpEntries: c.catchUpEntries,

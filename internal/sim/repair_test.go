@@ -22,7 +22,7 @@ const statePath = "state"
 type patient struct {
 	*member
 	repair.Patient
-	shown string // the proof at its address
+	shown []string // the proofs at its address
 }
 
 func (p *patient) after(wait millis, do func()) {
@@ -94,7 +94,7 @@ func (p *patient) plead() {
 	if waitsFor != "" {
 		failf("member %d waits: %s", p.id, waitsFor)
 	}
-	p.shown = plea.Proof()
+	p.shown = plea.Proofs(p.Ledger.Case.Peers)
 	var replies []repair.Reply
 	over := false
 	end := func() {
@@ -106,7 +106,7 @@ func (p *patient) plead() {
 	for _, url := range p.Ledger.Case.Peers {
 		to := c.at(url)
 		c.carry(p.id, to.id, true, func(sponsor *process) {
-			sponsor.hear(plea, func(answer repair.Answer) {
+			sponsor.hear(plea.For(url), func(answer repair.Answer) {
 				if c.isCut(to.id, p.id) || c.chance(c.loss) {
 					return
 				}
@@ -126,7 +126,7 @@ func (p *process) hear(plea repair.Plea, answer func(repair.Answer)) {
 	c := p.c
 	var provenAt string
 	for _, url := range p.sponsor.Addresses(plea) {
-		if m := c.at(url); m.patient != nil && m.patient.shown == plea.Proof() && !c.isCut(p.id, m.id) {
+		if m := c.at(url); m.patient != nil && slices.Contains(m.patient.shown, plea.Proof()) && !c.isCut(p.id, m.id) {
 			provenAt = url
 		}
 	}

@@ -10,7 +10,7 @@ import (
 // Hear runs a repair.Hearing, and does for it what needs the network or the disk.
 func (p forPeers) Hear(ctx context.Context, plea repair.Plea) (answer repair.Answer, err error) {
 	if !p.config.Sponsors {
-		return repair.Answer{Verdict: repair.Unable, Reason: "it has --self-repair=false"}, nil
+		return repair.Answer{Verdict: repair.Unable, Reason: "it has --self-repair=false", Members: p.Members()}, nil
 	}
 	hearing := p.sponsor.Hear(plea, p.findProof(ctx, plea))
 	defer hearing.Close()

@@ -75,6 +75,14 @@ func (k *Keeper) Forced() bool {
 	return k.notes.Forced
 }
 
+// Succeed is for a directory that a repair has made. It runs with the flags of the one before it,
+// and a --force-new-cluster among those was never meant for it.
+func (k *Keeper) Succeed() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.notes.Forced = k.notes.Forced || len(k.notes.Runs) == 0
+}
+
 // Unfit returns why this member must stay out of its cluster, or nil.
 func (k *Keeper) Unfit(self membership.Member) error {
 	k.mu.Lock()
@@ -126,6 +134,16 @@ func (k *Keeper) Remembers(id ID) bool {
 	defer k.mu.Unlock()
 	_, marked := k.notes.Marks[id]
 	return marked
+}
+
+// Displaces reports whether this directory began empty where the sender of a greeting has known another,
+// as that of the given member. One that was restored, imported or forced is meant to take another's place.
+func (k *Keeper) Displaces(member ID, g *Greeting) bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	beganEmpty := k.dir.History != 0 && !k.dir.Restored && k.notes.Origin == k.dir.Origin
+	known := g.Marks[member].Origin
+	return beganEmpty && known != 0 && known != k.dir.Origin
 }
 
 // Fork begins a new history, for --force-new-cluster. What the old members remember of this one

@@ -39,6 +39,9 @@ func Graft(dir history.Directory, log *wal.Log, contents wal.Contents, generatio
 		state.Term, state.Vote = at.Term, 0
 	}
 	keeper.StateReplaced()
+	// The graft is a run of its own, or its record could pass for one that the peers remember and the log has lost.
+	// It greets nobody, so no mark ever names it, and any ID will do.
+	keeper.Begin(history.Run{ID: membership.ID(generation), After: contents.Records}, keeper.Forced())
 	note, _ := keeper.Note()
 	log.SetNote(note)
 	return log.Append(state, following)

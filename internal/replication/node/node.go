@@ -58,6 +58,10 @@ type Config struct {
 	// StrangersKeptOut says that a caller of the peer port who is no member may be somebody with no
 	// right to the data, even while auth is off. Its word is then not enough to stop this member.
 	StrangersKeptOut func(authEnabled bool) bool
+	// MayHaveLostPeers says that a member with these flags may be one of a larger cluster, even if they name no other.
+	MayHaveLostPeers bool
+	// Repaired says that the member has its ID from a repair that is not over.
+	Repaired bool
 	// SeeksPromotion is for a learner that has replaced a voter. The membership says so too, unless it came from etcd.
 	SeeksPromotion bool
 	// Observe, if set, is shown every run of entries as it is applied, before anyone is answered.

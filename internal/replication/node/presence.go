@@ -22,7 +22,7 @@ type presence struct {
 }
 
 type sighting struct {
-	beat int // of the last greeting, or else of the first time that the member was listed here
+	beat int // of the last sign of life, or else of the first time that the member was listed here
 	// foreign is why the server at the member's address last turned out to be of another cluster or history.
 	foreign     error
 	foreignBeat int
@@ -37,8 +37,8 @@ func (p *presence) update(id membership.ID, change func(*sighting)) {
 	}
 }
 
-// Heard says that a member, or the process that is about to be it, has given a sign of life.
-func (n *Node) Heard(id membership.ID) {
+// heard says that a member has given a sign of life.
+func (n *Node) heard(id membership.ID) {
 	n.presence.update(id, func(s *sighting) { s.beat = n.presence.beat })
 }
 

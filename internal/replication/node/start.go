@@ -33,6 +33,9 @@ func Open(config Config, host Host, disk Disk, log *wal.Log, contents wal.Conten
 	if n.witness.keeper, err = history.Load(config.Directory, contents.Note); err != nil {
 		return nil, fmt.Errorf("read the log's note: %w", err)
 	}
+	if config.Repaired {
+		n.witness.keeper.Succeed()
+	}
 	if err := n.load(contents.Generation); err != nil {
 		return nil, err
 	}

@@ -2,6 +2,7 @@ package node
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -30,6 +31,9 @@ type witness struct {
 	// It shows at a start as a log with no term after the founding one.
 	newborn, loggedAnElection atomic.Bool
 
+	// beganAlone means that the whole log named no other member at the start.
+	beganAlone bool
+
 	// A member takes no Raft message until it has tried each of its peers, or an election timeout
 	// has passed. Otherwise it could vote with one that cannot tell, just before it met one that can.
 	untriedMu  sync.Mutex
@@ -39,7 +43,7 @@ type witness struct {
 }
 
 func (w *witness) init(n *Node, members membership.Membership, newborn bool) {
-	w.node = n
+	w.node, w.beganAlone = n, len(members.Members) == 1
 	w.newborn.Store(newborn)
 	for _, m := range members.Members {
 		w.untried = append(w.untried, m.ID)
@@ -75,7 +79,7 @@ func (n *Node) keepsOriginSecret() bool {
 func (n *Node) Meet(peer membership.ID, g *history.Greeting) error {
 	members := n.Cluster().Membership
 	_, known := members.Member(peer)
-	n.Heard(peer)
+	n.heard(peer)
 	hasNoData := len(members.Members) == 0
 	believed := known || hasNoData || !n.config.StrangersKeptOut(n.Auth.Policy().Enabled())
 	if !believed && g != nil && n.keepsOriginSecret() {
@@ -91,6 +95,20 @@ func (n *Node) Meet(peer membership.ID, g *history.Greeting) error {
 	}
 	n.Tried(peer)
 	return err
+}
+
+// Mistaken judges the greeting of a request that was meant for another member, or for one of another cluster.
+//
+// An emptied member whose flags name only itself founds a cluster if none of its peers is up. This is how
+// it finds out: a caller has known a member at this address, and this one has never had a peer.
+// A URL that was mistyped in another cluster does not do that, as no member has ever answered there.
+func (n *Node) Mistaken(wanted membership.ID, g *history.Greeting) {
+	neverHadPeer := n.witness.beganAlone && n.Alone() && len(n.Cluster().Removed) == 0
+	believed := !n.config.StrangersKeptOut(n.Auth.Policy().Enabled())
+	if n.config.MayHaveLostPeers && neverHadPeer && believed && n.witness.keeper.Displaces(wanted, g) {
+		n.condemn(fmt.Sprintf("it has founded a cluster of its own, but member %s has known member %s at this address, "+
+			"so its data directory was emptied while that cluster was down; to keep the new cluster all the same, start once with --force-new-cluster", g.From, wanted))
+	}
 }
 
 // Tried says that a peer has been met, or could not be reached.
@@ -141,6 +159,8 @@ func (n *Node) Admit(sender membership.ID, m *raftpb.Message) error {
 		return ErrStranger
 	}
 	switch m.GetType() {
+	case raftpb.MsgHeartbeat, raftpb.MsgHeartbeatResp: // a peer that does not greet may make no request for days
+		n.heard(sender)
 	case raftpb.MsgProp, raftpb.MsgTransferLeader: // a proposal names its own user, and nothing checks that later
 		if _, known := n.Cluster().Member(sender); !known {
 			return ErrStranger

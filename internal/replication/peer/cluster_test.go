@@ -277,6 +277,7 @@ func (n *node) Greet(membership.ID) *history.Greeting {
 }
 
 func (n *node) Meet(membership.ID, *history.Greeting) error { return nil }
+func (n *node) Mistaken(membership.ID, *history.Greeting)   {}
 func (n *node) Foreign(membership.ID, error)                {}
 func (n *node) Hear(context.Context, repair.Plea) (repair.Answer, error) {
 	return repair.Answer{Verdict: repair.Refer}, nil

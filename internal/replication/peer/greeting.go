@@ -24,6 +24,8 @@ type Witness interface {
 	Tried(peer membership.ID)
 	// Foreign reports that a peer's own address has answered from another cluster or history.
 	Foreign(peer membership.ID, why error)
+	// Mistaken is given the greeting of a request that was meant for another member, or for one of another cluster.
+	Mistaken(wanted membership.ID, g *history.Greeting)
 	// While Newborn, each peer's list of members goes to Listed before anything else of that peer's.
 	Newborn() bool
 	Listed([]membership.Member) error
@@ -50,6 +52,17 @@ func (t *Transport) meet(ctx context.Context, id membership.ID, header http.Head
 		t.log.warn(logRefusedPeer, id, err)
 	}
 	return g != nil, err
+}
+
+// checkAddressee shows the Witness a request that has come to this address for somebody else.
+func (t *Transport) checkAddressee(header http.Header) {
+	wanted, err := membership.ParseID(header.Get(headerTo))
+	if err != nil || wanted == t.cfg.ID && header.Get(headerCluster) == t.cfg.ClusterID.String() {
+		return
+	}
+	if g, _ := history.ParseGreeting(header.Get(headerGreeting)); g != nil {
+		t.cfg.Witness.Mistaken(wanted, g)
+	}
 }
 
 func (l *link) meet(ctx context.Context, answer http.Header) error {

@@ -77,6 +77,7 @@ func (t *Transport) fromPeer(serve func(w http.ResponseWriter, r *http.Request, 
 			http.Error(w, headerFrom+" does not name a member", http.StatusBadRequest)
 			return
 		}
+		t.checkAddressee(r.Header)
 		if err := t.checkRaftHeader(r.Header); err != nil {
 			t.log.warn(logRefusedPeer, sender, t.explain(err, r.Header))
 			refuse(w, err, http.StatusPreconditionFailed)

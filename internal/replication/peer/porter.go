@@ -9,7 +9,6 @@ import (
 
 	"github.com/plinthdb/plinth/internal/format/etcdversion"
 	"github.com/plinthdb/plinth/internal/format/membership"
-	"github.com/plinthdb/plinth/internal/replication/repair"
 )
 
 // A Porter answers the peer port of a member that has not opened its cluster's state yet, so that
@@ -17,7 +16,7 @@ import (
 type Porter struct {
 	token  membership.ID // random
 	called chan Caller
-	proof  atomic.Pointer[string]
+	proofs atomic.Pointer[[]string]
 }
 
 // A Caller is a member that has sent a request meant for one of its peers.
@@ -35,13 +34,13 @@ func NewPorter() *Porter {
 // Called receives the callers. It drops those that come faster than they are taken.
 func (p *Porter) Called() <-chan Caller { return p.called }
 
-// Show has the porter show the proof of a plea to whoever asks, in place of any earlier one.
-func (p *Porter) Show(plea repair.Plea) { p.proof.Store(new(plea.Proof())) }
+// Show has the porter show the proofs of a plea to whoever asks, in place of any earlier ones.
+func (p *Porter) Show(proofs []string) { p.proofs.Store(&proofs) }
 
 // ServeHTTP refuses every other request in a way that makes a peer try again.
 func (p *Porter) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if proof := p.proof.Load(); proof != nil && r.URL.Path == pathProof {
-		replyJSON(w, proof, nil)
+	if proofs := p.proofs.Load(); proofs != nil && r.URL.Path == pathProof {
+		replyJSON(w, proofs, nil)
 		return
 	}
 	from, errFrom := membership.ParseID(r.Header.Get(headerFrom))

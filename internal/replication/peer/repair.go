@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -26,10 +27,11 @@ const (
 // Plead puts a plea to a peer. One that does not answer, or does not know the call, is a Reply too.
 func (c *Client) Plead(ctx context.Context, peerURL string, plea repair.Plea) repair.Reply {
 	reply := repair.Reply{URL: peerURL}
-	body, _ := json.Marshal(plea) // numbers and strings always encode
+	body, _ := json.Marshal(plea.For(peerURL)) // numbers and strings always encode
 	_, err := c.call(ctx, peerURL, call{http.MethodPost, pathPlea, http.Header{"Content-Type": {"application/json"}}, body, maxMembersBody, intoJSON(&reply.Answer)})
 	if r, refused := errors.AsType[*refusal](err); refused && r.status == http.StatusNotFound {
-		reply.Answer = repair.Answer{Verdict: repair.Unable, Reason: "it runs etcd or an earlier Plinth"}
+		view, _ := c.Members(ctx, peerURL) // without them, the patient has only the peers that it knew
+		reply.Answer = repair.Answer{Verdict: repair.Unable, Reason: "it runs etcd or an earlier Plinth", Members: view.Members}
 	} else if err != nil {
 		reply.Answer = repair.Answer{Reason: err.Error()}
 	}
@@ -38,9 +40,9 @@ func (c *Client) Plead(ctx context.Context, peerURL string, plea repair.Plea) re
 
 // Shows reports whether the server at a peer URL shows the proof of a plea.
 func (c *Client) Shows(ctx context.Context, peerURL string, plea repair.Plea) bool {
-	var proof string
-	_, err := c.call(ctx, peerURL, call{method: http.MethodGet, path: pathProof, limit: maxSmallBody, decode: intoJSON(&proof)})
-	return err == nil && proof == plea.Proof()
+	var proofs []string
+	_, err := c.call(ctx, peerURL, call{method: http.MethodGet, path: pathProof, limit: maxSmallBody, decode: intoJSON(&proofs)})
+	return err == nil && slices.Contains(proofs, plea.Proof())
 }
 
 // Borrow returns the way to the files of a state that a peer has lent to a patient.

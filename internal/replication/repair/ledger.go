@@ -34,6 +34,9 @@ type Case struct {
 	Peers   []string `json:"peers,omitempty"` // their URLs
 	// Files are those that the finding is about.
 	Files Files `json:"files"`
+	// Unreadable says that the whole finding is that a start could not read the log. A disk that is mounted
+	// late looks like that, on every member at once, so the case ends as soon as the log can be read.
+	Unreadable bool `json:"unreadable,omitempty"`
 
 	NewID ID `json:"newID,omitempty"`
 	// Voter says that the new ID is to be promoted.
@@ -95,7 +98,7 @@ func (l *Ledger) Review(now time.Time, files Files) {
 		l.count(now, State)
 	case files.Origin == 0 && !same: // what was left has gone too
 		c.Kind, c.Files = Member, Files{}
-	case !same: // an operator has put other files there
+	case !same, c.Unreadable && files.Generation != 0: // an operator has put other files there, or the missing ones
 		l.Case = nil
 	}
 }

@@ -25,6 +25,22 @@ type Patient struct {
 	Secret [2]uint64
 	// DrawID returns a random ID.
 	DrawID func() ID
+
+	// These are about the last attempt to fetch the state, if it has failed.
+	failure string
+	pause   time.Duration
+	retryAt time.Time
+}
+
+// Each attempt to fetch makes the sponsor flush its backend, and holds up every other repair. So the
+// pause after one that fails grows, until it outlasts the sponsor's patience with a silent borrower.
+const pauseMin, pauseMax = time.Second, 2 * time.Minute
+
+// Failed takes the error with which fetching or grafting has failed, and returns what the patient now waits for.
+func (p *Patient) Failed(now time.Time, err error) (waitsFor string) {
+	p.pause = min(max(2*p.pause, pauseMin), pauseMax)
+	p.failure, p.retryAt = "the state could not be fetched: "+err.Error(), now.Add(p.pause)
+	return p.failure
 }
 
 // Plea returns the request of the next round, or else what it must wait for.
@@ -32,6 +48,8 @@ func (p *Patient) Plea(now time.Time) (_ Plea, waitsFor string) {
 	c := p.Ledger.Case
 	if c.Kind == Member && c.NewID == 0 {
 		c.NewID = p.DrawID()
+	} else if c.Kind == State && now.Before(p.retryAt) {
+		waitsFor = p.failure
 	} else if c.Kind == State {
 		waitsFor = overLimit(now, p.Ledger.Grafts)
 	}
@@ -65,7 +83,8 @@ func (p *Patient) Decide(replies []Reply) (Reply, error) {
 	asked := len(c.Peers)
 	count := map[Verdict]int{}
 	for _, r := range replies {
-		if count[r.Verdict]++; r.Verdict == Wait || r.Verdict == Refer {
+		// A peer that is Unable has not said whether it is of the patient's cluster, but its list does.
+		if count[r.Verdict]++; r.Verdict == Wait || r.Verdict == Refer || r.Verdict == Unable && slices.ContainsFunc(r.Members, p.isSelf) {
 			c.Learn(p.Others(r.Members))
 		}
 	}
@@ -88,7 +107,13 @@ func (p *Patient) Decide(replies []Reply) (Reply, error) {
 	case best.Verdict == Wait:
 		return wait(best.Reason), nil
 	}
-	return wait(fmt.Sprintf("no peer that answers can help: of the one at %s, %s", best.URL, best.Reason)), nil
+	reason := fmt.Sprintf("no peer that answers can help: of the one at %s, %s", best.URL, best.Reason)
+	if best.Verdict == Unable { // the silent one may be gone for good
+		self := p.Self
+		self.ID = c.Files.Member
+		reason += ". " + history.ByHand(self)
+	}
+	return wait(reason), nil
 }
 
 func wait(reason string) Reply { return Reply{Answer: Answer{Verdict: Wait, Reason: reason}} }
@@ -118,9 +143,13 @@ func (p *Patient) obey(r Reply) (Reply, error) {
 // Others returns the peer URLs of the members other than the patient.
 func (p *Patient) Others(members []membership.Member) (urls []string) {
 	for _, m := range members {
-		if !slices.ContainsFunc(m.PeerURLs, func(url string) bool { return slices.Contains(p.Self.PeerURLs, url) }) {
+		if !p.isSelf(m) {
 			urls = append(urls, m.PeerURLs...)
 		}
 	}
 	return urls
+}
+
+func (p *Patient) isSelf(m membership.Member) bool {
+	return slices.ContainsFunc(m.PeerURLs, func(url string) bool { return slices.Contains(p.Self.PeerURLs, url) })
 }

@@ -15,6 +15,7 @@ package repair
 
 import (
 	"crypto/sha256"
+	"encoding/binary"
 	"encoding/json"
 	"fmt"
 	"time"
@@ -66,8 +67,26 @@ type Plea struct {
 	PeerURLs []string `json:"peerURLs"`
 	// NewID is the ID that a patient of kind Member asks for. It never asks for one that it has run under.
 	NewID ID `json:"newID,omitempty"`
+	// To is the peer URL that this copy of the plea is for: see For.
+	To string `json:"to,omitempty"`
 	// Secret is random, so that nobody can work the plea out from its Proof.
 	Secret [2]uint64 `json:"secret"`
+}
+
+// For returns the copy of a plea that goes to one peer URL, and is good for no other. A patient also
+// asks addresses that are no member's, and those must not be able to plead in its name.
+func (p Plea) For(url string) Plea {
+	sum := sha256.Sum256(fmt.Append(nil, p.Secret, url))
+	p.To, p.Secret = url, [2]uint64{binary.BigEndian.Uint64(sum[:]), binary.BigEndian.Uint64(sum[8:])}
+	return p
+}
+
+// Proofs returns the Proof of the copy for each URL.
+func (p Plea) Proofs(urls []string) (proofs []string) {
+	for _, url := range urls {
+		proofs = append(proofs, p.For(url).Proof())
+	}
+	return proofs
 }
 
 // Proof returns what a patient shows at its peer URL. A sponsor that finds it there knows that the

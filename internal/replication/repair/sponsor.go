@@ -123,6 +123,8 @@ func (h *Hearing) screen() (_ Answer, refused bool) {
 		return say(Foreign, "it is of cluster %s, and this member of cluster %s", h.Cluster, plea.Cluster)
 	case plea.History != 0 && h.History != 0 && plea.History != h.History:
 		return say(Foreign, "it is of history %s, and this member of history %s: one of the two is from before a restore", h.History, plea.History)
+	case !slices.Contains(self.PeerURLs, plea.To): // the answer tells an honest patient the right spelling
+		return say(Refer, "the plea is addressed to another peer URL than its own")
 	case leader == 0:
 		return say(Wait, "%s: they have no leader", noMajority)
 	case leader != n.ID() && n.Greets(leader): // under a leader that knows nothing of repairs, any voter stands in
@@ -137,8 +139,7 @@ func (h *Hearing) decide(now time.Time) (Answer, bool) {
 	n, plea, members := h.Node, h.plea, h.Node.Cluster().Membership
 	p, found := placeOf(members, plea)
 	if found && plea.Kind == Member && p.ID == plea.NewID && p.isUnused(n) && slices.Contains(p.PeerURLs, h.provenAt) {
-		n.Heard(p.ID)
-		return Answer{Verdict: Join}, true
+		return Answer{Verdict: Join}, true // asking is no sign of life, or one that can never join would keep its turn
 	}
 	switch {
 	case !found || p.lapsed(now):

@@ -77,12 +77,18 @@ func (d *Dir) Replace(seed Seed, logger *slog.Logger) error {
 	if err := d.discardStaging(); err != nil {
 		return Explain(err)
 	}
-	if names, _ := d.FS.List(d.Data); slices.ContainsFunc(names, isLog) { // the flags may be swapped
-		if err := d.checkNoLog(); err != nil {
-			return err
-		}
+	if err := d.CheckReplaceable(); err != nil {
+		return err
 	}
 	return d.create(seed, repairedName, logger)
+}
+
+// CheckReplaceable refuses a directory that only looks empty because it has been swapped with one for the log.
+func (d *Dir) CheckReplaceable() error {
+	if names, _ := d.FS.List(d.Data); slices.ContainsFunc(names, isLog) {
+		return d.checkNoLog()
+	}
+	return nil
 }
 
 // SetStateAside moves a backend that a repair has replaced out of Tidy's way, if it is still there.
@@ -100,10 +106,8 @@ func (d *Dir) DropDamaged(keep int) (dropped []string, err error) {
 		path := d.damagedPath(number)
 		// Other members may keep their logs on the same disks, so only one that these files name is removed.
 		if old, errID := d.readIdentity(d.FS, path); errID == nil && old.Log != d.Log {
-			for _, dir := range []string{d.WAL, d.Failover} {
-				if name := d.FS.PathJoin(dir, logPrefix+old.Log.String()); dir != "" {
-					err = errors.Join(err, d.FS.RemoveAll(name), d.FS.RemoveAll(name+".lock"))
-				}
+			for _, dir := range d.otherDisks() {
+				err = errors.Join(err, d.removeLog(d.FS.PathJoin(dir, logPrefix+old.Log.String())))
 			}
 		}
 		dropped, err = append(dropped, path), errors.Join(err, d.FS.RemoveAll(path))
