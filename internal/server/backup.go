@@ -101,7 +101,7 @@ func (s *Server) checkNoBackup(ctx context.Context, self membership.Member, clus
 		switch {
 		case err == nil && len(views) > 0:
 			return errors.New("the data directory is empty, and the peers belong to a cluster that these flags would not found: " +
-				"run `etcdctl member add` there, and start this member with --initial-cluster-state=existing")
+				"start this member with --initial-cluster-state=existing. If `etcdctl member list` does not show its peer URL, run `etcdctl member add` first")
 		case err == nil:
 			return fmt.Errorf("the data directory is empty, no peer answers, and there is a backup at --backup-url, so no empty cluster is founded. "+
 				"If the disk is not mounted, mount it. If other members still have their data, start them. For a new cluster, give another URL. "+

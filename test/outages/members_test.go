@@ -175,6 +175,10 @@ func startedAlone(t *testing.T, server string) []string {
 	return logsOf(m)
 }
 
+func nobodyToJoin(t *testing.T, server string) []string {
+	return failToStart(t, harness.New(t, harness.Options{}, withFlags(t, server, "--initial-cluster-state=existing"), server).Members[0])
+}
+
 func removed(t *testing.T, server string) []string {
 	_, leader, followers := startThree(t, server)
 	m := followers[0]
@@ -199,24 +203,38 @@ func otherCluster(t *testing.T, server string) []string {
 	return logsOf(c.Members[1])
 }
 
+func fillQuota(t *testing.T, m *harness.Member) {
+	harness.Eventually(t, "a full quota", func() error {
+		_, err := m.Put(harness.Within(harness.Patience), &pb.PutRequest{Key: []byte("k"), Value: make([]byte, 100_000)})
+		if errors.Is(err, rpctypes.ErrGRPCNoSpace) {
+			return nil
+		}
+		return fmt.Errorf("the put gave %v", err)
+	})
+}
+
+func startFull(t *testing.T, server string) *harness.Member {
+	m := harness.Start(t, harness.Options{Flags: []string{"--quota-backend-bytes=1000000"}}, server).Members[0]
+	fillQuota(t, m)
+	return m
+}
+
+func quotaDisarmed(t *testing.T, server string) []string {
+	m := startFull(t, server)
+	awaitLine(t, m, "alarm raised")
+	_, err := m.Alarm(harness.Within(harness.Patience), &pb.AlarmRequest{Action: pb.AlarmRequest_DEACTIVATE, MemberID: m.ID(), Alarm: pb.AlarmType_NOSPACE})
+	harness.Check(t, err)
+	return logsOf(m)
+}
+
 // quotaReachedEarlier leaves a log that begins after the alarm was raised.
 func quotaReachedEarlier(t *testing.T, server string) []string {
-	m := harness.Start(t, harness.Options{Flags: []string{"--quota-backend-bytes=1000000"}}, server).Members[0]
-	fill := func() {
-		harness.Eventually(t, "a full quota", func() error {
-			_, err := m.Put(harness.Within(harness.Patience), &pb.PutRequest{Key: []byte("k"), Value: make([]byte, 100_000)})
-			if errors.Is(err, rpctypes.ErrGRPCNoSpace) {
-				return nil
-			}
-			return fmt.Errorf("the put gave %v", err)
-		})
-	}
-	fill()
+	m := startFull(t, server)
 	m.Stop()
 	forgetLog(t, m)
 	m.Start()
 	m.AwaitReady()
-	fill()
+	fillQuota(t, m)
 	if !isPlinth(t, server) { // etcd logs nothing about a put that it refuses at the door, but it does log a failed probe.
 		_, err := harness.Get(harness.HTTPClient(nil), m.MetricsURL+"/health", http.StatusServiceUnavailable)
 		harness.Check(t, err)

@@ -22,6 +22,9 @@ type outage struct {
 	verdict string
 }
 
+// over follows a verdict if nothing may be reported as still wrong.
+const over = ", and over"
+
 var outages = []outage{
 	{"port-in-use", portInUse, "port-in-use"},
 	{"directory-in-use", directoryInUse, "directory-in-use"},
@@ -30,7 +33,7 @@ var outages = []outage{
 	{"damaged-files", damagedFiles, "damaged-data"},
 	{"emptied-directory", withoutRepair(emptiedDirectory), "lost-data"},
 	{"set-back-directory", withoutRepair(setBackDirectory), "lost-data"},
-	{"repaired", repaired, "repair"},
+	{"repaired", repaired, "repair" + over},
 	{"repair-without-majority", repairWithoutMajority, "repair-no-majority"},
 	{"repair-limit", repairedTooOften, "repair-limit"},
 	{"repair-after-removal", repairAfterRemoval, "removed"},
@@ -45,12 +48,14 @@ var outages = []outage{
 	{"followers-killed-console", inConsoleFormat(followersKilled), "no-quorum"},
 	{"damaged-files-console", inConsoleFormat(damagedFiles), "damaged-data"},
 	{"started-alone", startedAlone, "no-quorum"},
+	{"nobody-to-join", nobodyToJoin, "cannot-join"},
 	{"removed", removed, "removed"},
 	{"other-cluster", otherCluster, "cluster-id"},
 	{"client-expired", clientCertificateExpired, "certificate"},
 	{"client-untrusted", clientCertificateUntrusted, "certificate"},
 	{"peer-expired", peerCertificateExpired, "certificate"},
 	{"quota-earlier", quotaReachedEarlier, "quota"},
+	{"quota-disarmed", quotaDisarmed, "quota" + over},
 	{"rolling-restart", rollingRestart, "none"},
 }
 
@@ -76,6 +81,7 @@ func TestDoctorNamesTheOutage(t *testing.T) {
 
 type finding struct {
 	Cause, Certainty string
+	Ongoing          bool
 	Evidence         []struct{ Text string }
 }
 
@@ -88,6 +94,7 @@ func diagnose(t *testing.T, logs []string) (d diagnosis) {
 }
 
 func (d diagnosis) check(verdict string) error {
+	verdict, isOver := strings.CutSuffix(verdict, over)
 	// The machine that runs the test may really have a slow disk or a starved CPU.
 	found := slices.DeleteFunc(slices.Clone(d.Findings), func(f finding) bool {
 		return f.Cause == "cpu" || f.Cause == "disk" && f.Certainty == "confirmed"
@@ -99,6 +106,9 @@ func (d diagnosis) check(verdict string) error {
 	misleads := func(f finding) bool {
 		if verdict == "network" {
 			return f.Cause == "member-down"
+		}
+		if isOver && f.Ongoing {
+			return true
 		}
 		return f.Cause == "network" || f.Cause == "unreadable"
 	}

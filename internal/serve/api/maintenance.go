@@ -62,7 +62,11 @@ func (s maintenanceServer) Alarm(ctx context.Context, r *pb.AlarmRequest) (*pb.A
 	} else if err := policy.Admin(who); err != nil {
 		return nil, err
 	}
-	return propose[*pb.AlarmResponse](ctx, s.Server, &pb.InternalRaftRequest{Alarm: r})
+	response, err := propose[*pb.AlarmResponse](ctx, s.Server, &pb.InternalRaftRequest{Alarm: r})
+	if r.Action == pb.AlarmRequest_DEACTIVATE && len(response.GetAlarms()) > 0 && len(s.replica.Cluster().AlarmsOf(r.Alarm)) == 0 {
+		s.config.Logger.Warn("alarm disarmed", "alarm", r.Alarm.String())
+	}
+	return response, err
 }
 
 // Defragment has nothing to do: space comes back by itself after a compaction. As in etcd, its answer has no header.

@@ -135,6 +135,9 @@ var explanations = map[cause]explanation{
 		reasoning: "The member has no data and no peer answers, but its backup holds a cluster. It stopped, so as not to serve an empty one.",
 		advice: []string{checkMount + " If other members still have their data, start them first.",
 			"Otherwise run the plinth backup restore command at the end of that line of the log. Restore every member before you start any."}},
+	causeNoPeer: {
+		title: "no cluster to join", reasoning: "The member has no data, and is set to join a cluster that exists. None of the members in its --initial-cluster answered.",
+		advice: []string{checkMount, "Start the other members, and check the way to their peer ports. If they have all lost their data, restore a backup or a snapshot."}},
 	causeRepair: {
 		title:     "a member's repair of itself",
 		reasoning: "A member's files were lost or damaged, or its data differed. It gets them back from the other members, and serves no client until then.",

@@ -114,9 +114,7 @@ func handlerFor(msg string) handler {
 	case strings.Contains(msg, " MsgTimeoutNow "):
 		return sign(signHandover, "")
 	case strings.Contains(msg, " switched to configuration voters=("):
-		return func(a *analysis, _ *source, e *entry) {
-			a.sawPeers = a.sawPeers || strings.Contains(between(e.msg, "(", ")"), " ")
-		}
+		return (*analysis).readConfiguration
 	}
 	return nil
 }
@@ -181,6 +179,7 @@ var handlers = map[string]handler{
 	"Health check error": (*analysis).readHealth,
 
 	"refused a call under an alarm":                 func(*analysis, *source, *entry) {}, // Its error names the alarm.
+	"alarm disarmed":                                (*analysis).readDisarm,
 	"alarm raised":                                  (*analysis).readAlarm,
 	"serving /health false due to an alarm":         (*analysis).readAlarm,
 	"message exceeded backend quota; raising alarm": alert(causeQuota, alarm, "quota-size"),
@@ -253,10 +252,24 @@ func (a *analysis) readHealth(s *source, e *entry) {
 }
 
 func (*analysis) readAlarm(s *source, e *entry) {
+	if c := alarmOf(e); c != causeNone {
+		s.complain(c, alarm, e, e.quote("alarm"))
+	}
+}
+
+// readDisarm takes the line that says that no alarm of a kind is left, on any member.
+func (*analysis) readDisarm(s *source, e *entry) {
+	if c := alarmOf(e); c != causeNone {
+		s.troubles.add(c, trouble{impaired, []troubleLine{{evidence: e.quote("alarm"), key: clip(e.msg, nameBytesMax)}}, e.time, ended})
+	}
+}
+
+func alarmOf(e *entry) cause {
 	switch name := e.text("alarm"); {
 	case strings.Contains(name, "NOSPACE"):
-		s.complain(causeQuota, alarm, e, e.quote("alarm"))
+		return causeQuota
 	case strings.Contains(name, "CORRUPT"):
-		s.complain(causeCorrupt, alarm, e, e.quote("alarm"))
+		return causeCorrupt
 	}
+	return causeNone
 }

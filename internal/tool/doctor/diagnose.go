@@ -33,6 +33,7 @@ const (
 	causeHistory     cause = "other-history"
 	causeDamaged     cause = "damaged-data"
 	causeRestore     cause = "restore-needed"
+	causeNoPeer      cause = "cannot-join"
 	causeRepair      cause = "repair"
 	causeRepairAlone cause = "repair-no-majority"
 	causeRepairLimit cause = "repair-limit"
@@ -232,6 +233,6 @@ func (ep *episode) isStall() bool { return ep.requests() > 0 || ep.duration() > 
 var outageOrder = []cause{
 	causeCorrupt, causeQuota, causeDiskFull, causeMemory, causePort, causeLocked, causePermissions,
 	causeRestore, causeRepairAlone, causeRepairLimit, causeRepair, causeDamaged, causeDiverged,
-	causeHistory, causeLostData, causeRemoved, causeClusterID, causeCertificate, causeSettings, causeCrash, causeNoQuorum, causeMemberDown, causeKilled,
+	causeHistory, causeLostData, causeRemoved, causeClusterID, causeCertificate, causeSettings, causeNoPeer, causeCrash, causeNoQuorum, causeMemberDown, causeKilled,
 	causeBacklog, causeClock,
 }

@@ -73,6 +73,7 @@ func (t track) sorted() track {
 type tracks struct {
 	process, leader track
 	peers           map[string]*track // by ID
+	configuration   event
 }
 
 func (t *tracks) peer(id string) *track {
@@ -87,6 +88,9 @@ func (t *tracks) peer(id string) *track {
 
 func (t *tracks) join(other tracks) {
 	t.process, t.leader = append(t.process, other.process...), append(t.leader, other.leader...)
+	if other.configuration.Time.After(t.configuration.Time) {
+		t.configuration = other.configuration
+	}
 	for id, events := range other.peers {
 		joined := t.peer(id)
 		*joined = append(*joined, *events...)
@@ -170,6 +174,9 @@ func (m *source) quorumGaps() []gap {
 func (all outages) addAbsences(m *source, members []*source) {
 	for _, id := range slices.Sorted(maps.Keys(m.peers)) {
 		planned := slices.ContainsFunc(members, func(peer *source) bool { return peer.ID == id && peer.stoppedOnPurpose() })
+		if m.isPlinth && m.configuration.Text != "" && !strings.Contains(m.configuration.Text, id) {
+			m.peers[id].add(m.configuration)
+		}
 		for _, g := range m.peers[id].gaps(m.To) {
 			// etcd complains again within seconds, so a log that just ends is of a cluster that was killed whole.
 			if g.ongoing && (m.isPlinth || m.To.Sub(g.first.Time) >= time.Second || !g.first.broke) {

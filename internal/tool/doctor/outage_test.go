@@ -156,12 +156,16 @@ func TestUsersDataIsNotQuoted(t *testing.T) {
 func TestOutageThatIsOverRanksBelowAStall(t *testing.T) {
 	failed := startLine(0) + levelLine(1, "fatal", "the member has stopped", "error", "bind: address already in use")
 	slowSync := logLine(9000, "slow fdatasync", "took", "3s")
+	raised := func(ms int) string { return logLine(ms, "alarm raised", "alarm", "NOSPACE") }
+	disarmed := logLine(2, "alarm disarmed", "alarm", "NOSPACE")
 	full := startLine(0) + readyLine(1) + logLine(2, "disk is nearly full") + slowSync + levelLine(3_600_000, "info", "an hour on")
 	for _, c := range []struct{ name, log, causes string }{
 		{"started after all", failed + startLine(2) + readyLine(3) + slowSync, "disk port-in-use"},
 		{"failed after the stall", slowSync + strings.ReplaceAll(failed, "03:00:00", "03:01:00"), "port-in-use disk"},
 		{"still full", full, "disk-full disk"},
 		{"no longer full", full + levelLine(3_600_001, "info", "disk has room again"), "disk disk-full"},
+		{"alarm disarmed", raised(1) + disarmed + slowSync, "disk quota"},
+		{"alarm raised again", raised(1) + disarmed + raised(3) + slowSync, "quota disk"},
 		{"a stray client", readyLine(0) + slowSync + logLine(9001, "rejected connection", "error", "tls: bad certificate"), "disk certificate"},
 	} {
 		equal(t, c.name, diagnose(t, c.log).causes(), c.causes)
@@ -171,6 +175,14 @@ func TestOutageThatIsOverRanksBelowAStall(t *testing.T) {
 func TestDeadPeerIsNotBlamedOnTheNetwork(t *testing.T) {
 	log := logLine(0, "no connection to a peer", "peer", "b", "error", "EOF") + logLine(5000, "dropped messages to a peer", "peer", "b")
 	equal(t, "causes", diagnose(t, log).causes(), "member-down")
+}
+
+func TestRemovedPeerIsNotDown(t *testing.T) {
+	down := startLine(0) + readyLine(1) + logLine(2, "no connection to a peer", "peer", "b7", "error", "EOF")
+	for voters, causes := range map[string]string{"a1 c3": "", "a1 b7 c3": "member-down"} {
+		log := down + levelLine(3000, "info", "a1 switched to configuration voters=("+voters+")", "logger", "raft")
+		equal(t, voters, diagnose(t, log).causes(), causes)
+	}
 }
 
 func TestLongOutageKeepsItsStart(t *testing.T) {

@@ -69,6 +69,14 @@ func (*analysis) readMembership(s *source, e *entry) {
 	}
 }
 
+// readConfiguration keeps Raft's latest list of members. It is all that most Plinth members log of a peer's removal.
+func (a *analysis) readConfiguration(s *source, e *entry) {
+	a.sawPeers = a.sawPeers || strings.Contains(between(e.msg, "(", ")"), " ")
+	if !e.time.Before(s.configuration.Time) {
+		s.configuration = event{evidence: evidence{Time: e.time, Text: clip(e.msg, wholeBytesMax)}, kind: dismissed, source: s}
+	}
+}
+
 // readDisconnect takes the peer to have stopped if the line has no reason, as in Plinth's first release.
 // A later line may correct that.
 func (a *analysis) readDisconnect(s *source, e *entry) {

@@ -125,6 +125,7 @@ var patterns = []pattern{
 	{causeDamaged, grave, false, []string{"damaged data in "}},
 	{causeDamaged, grave, true, []string{"failed to recover", "invalid database", "crc mismatch", "checksum", "snap: ", "wal: ", "walpb: ",
 		"failed to read WAL", "failed to repair WAL", "freepages: ", "freelist", "already freed", "Page expected to be"}},
+	{causeNoPeer, grave, true, []string{"cannot fetch cluster info from peer urls"}},
 	{causeSettings, grave, false, []string{"failed to verify flags"}},
 	{causeSettings, grave, true, []string{"flag provided but not defined", "flag needs an argument", `value "`, "plinth: ", "--initial-cluster",
 		"error validating peerURLs", "couldn't find local name", "cannot assign requested address", "cannot join the cluster", "check --data-dir", "the directory may be a copy",
@@ -229,6 +230,11 @@ func (a *analysis) outagesOf(members []*source) outages {
 			all.add(causeNoQuorum, m, gap.trouble(grave), gap.ongoing)
 			// The requests that waited meanwhile then have their cause, and no disk or network gets the blame.
 			a.timeline.addSign(gap.first.source, signNoQuorum, gap.end, gap.end.Sub(gap.first.Time)+m.electionTimeout, gap.first.evidence)
+		}
+	}
+	for _, o := range all {
+		if o.severity == alarm && o.lasts == ended { // One member's line is enough, since an alarm is the whole cluster's.
+			o.severity, o.ongoing = impaired, false
 		}
 	}
 	all.yieldToRepairs()
