@@ -137,6 +137,7 @@ func TestStreamsAndConnectionsPastTheirMemoryAreTurnedAway(t *testing.T) {
 	release := m.exhaust(memory.Connections)
 	const watch = `Watch create_request:{key:"k"}`
 	m.expect(watch, "error no memory for another stream")
+	m.awaitLog(`"refused a call under overload" method=/etcdserverpb.Watch/Watch`)
 	if _, err := pb.NewKVClient(m.dial()).Range(m.ctx, &pb.RangeRequest{Key: []byte("k")}, grpc.WaitForReady(false)); status.Code(err) != codes.Unavailable {
 		t.Errorf("a new connection: %v", err)
 	}

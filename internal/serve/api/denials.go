@@ -15,14 +15,17 @@ import (
 )
 
 // denialLog has a rate for each kind of line, so that one client's stale token cannot hide another's guesses.
-type denialLog struct{ logins, calls, alarms *logging.Throttle }
+type denialLog struct{ logins, calls, alarms, overload *logging.Throttle }
 
 func newDenialLog(log *slog.Logger) denialLog {
-	return denialLog{logins: logging.NewThrottle(log), calls: logging.NewThrottle(log), alarms: logging.NewThrottle(log)}
+	return denialLog{logins: logging.NewThrottle(log), calls: logging.NewThrottle(log), alarms: logging.NewThrottle(log), overload: logging.NewThrottle(log)}
 }
 
 // denials are matched by their texts, since the Lock and Election services pass them on under another code.
 var denials = []string{rpctypes.ErrPermissionDenied.Error(), rpctypes.ErrUserEmpty.Error(), rpctypes.ErrInvalidAuthToken.Error()}
+
+// overloads are the refusals that no other line shows. A full backlog, disk or index has a line of its own.
+var overloads = []string{rpctypes.ErrTooManyRequests.Error(), status.Convert(errNoRoomForStream).Message(), status.Convert(errAnswerTooLarge).Message()}
 
 // logIfDenied leaves a recipe's own calls to the call that made them, which has the client's address.
 func (s *Server) logIfDenied(ctx context.Context, method string, err error) {
@@ -30,6 +33,9 @@ func (s *Server) logIfDenied(ctx context.Context, method string, err error) {
 	// An alarm outlasts restarts, so without this line a log may have no sign of it.
 	if reason == rpctypes.ErrCorrupt.Error() || reason == rpctypes.ErrNoSpace.Error() && !s.config.OutOfRoom() {
 		s.denied.alarms.Warn("refused a call under an alarm", "method", method, "error", reason)
+	}
+	if slices.Contains(overloads, reason) {
+		s.denied.overload.Warn("refused a call under overload", "method", method, "remote-addr", s.remoteAddress(ctx), "error", reason)
 	}
 	if !slices.Contains(denials, reason) || s.recipeListener.Accepted(ctx) {
 		return

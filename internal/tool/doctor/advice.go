@@ -74,6 +74,9 @@ var explanations = map[cause]explanation{
 	causeBacklog: {
 		title: "a backlog of writes", reasoning: "Writes arrived faster than the disk took them, until the backlog passed its budget.",
 		advice: []string{"Check the data disk with iostat -x 1, and find the client that writes most."}},
+	causeOverload: {
+		title: "more calls than the member could take", reasoning: "The member refused calls, because too many were waiting already, or its memory could not hold them.",
+		advice: []string{"Find the busiest client with plinth top --sort sent. Have it page its lists and open fewer streams, or raise the member's memory limit."}},
 	causeClock: {
 		title: "clock drift", reasoning: "Members' clocks differ by over a second, so their logs do not line up here either.",
 		advice: []string{"Check time synchronisation on every member."}},

@@ -179,6 +179,7 @@ var handlers = map[string]handler{
 	"Health check error": (*analysis).readHealth,
 
 	"refused a call under an alarm":                 func(*analysis, *source, *entry) {}, // Its error names the alarm.
+	"refused a call under overload":                 alert(causeOverload, impaired, "method", "remote-addr", "error"),
 	"alarm disarmed":                                (*analysis).readDisarm,
 	"alarm raised":                                  (*analysis).readAlarm,
 	"serving /health false due to an alarm":         (*analysis).readAlarm,

@@ -37,6 +37,7 @@ const (
 	causeRepair      cause = "repair"
 	causeRepairAlone cause = "repair-no-majority"
 	causeRepairLimit cause = "repair-limit"
+	causeOverload    cause = "overload"
 	causeDenied      cause = "denied"
 	causeCrash       cause = "crash"
 	causeNoQuorum    cause = "no-quorum"
@@ -234,5 +235,5 @@ var outageOrder = []cause{
 	causeCorrupt, causeQuota, causeDiskFull, causeMemory, causePort, causeLocked, causePermissions,
 	causeRestore, causeRepairAlone, causeRepairLimit, causeRepair, causeDamaged, causeDiverged,
 	causeHistory, causeLostData, causeRemoved, causeClusterID, causeCertificate, causeSettings, causeNoPeer, causeCrash, causeNoQuorum, causeMemberDown, causeKilled,
-	causeBacklog, causeClock,
+	causeOverload, causeBacklog, causeClock,
 }

@@ -166,6 +166,7 @@ func TestOutageThatIsOverRanksBelowAStall(t *testing.T) {
 		{"no longer full", full + levelLine(3_600_001, "info", "disk has room again"), "disk disk-full"},
 		{"alarm disarmed", raised(1) + disarmed + slowSync, "disk quota"},
 		{"alarm raised again", raised(1) + disarmed + raised(3) + slowSync, "quota disk"},
+		{"overloaded", readyLine(0) + logLine(1, "refused a call under overload", "error", "etcdserver: too many requests"), "overload"},
 		{"a stray client", readyLine(0) + slowSync + logLine(9001, "rejected connection", "error", "tls: bad certificate"), "disk certificate"},
 	} {
 		equal(t, c.name, diagnose(t, c.log).causes(), c.causes)

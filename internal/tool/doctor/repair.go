@@ -35,7 +35,7 @@ func (*analysis) readRepairWait(s *source, e *entry) {
 	} else if strings.Contains(reason, wordsRepairLimit) {
 		stage = causeRepairLimit
 	}
-	s.noteRepair(stage, grave, untilEnded, e, "for")
+	s.noteRepair(stage, grave, untilReady, e, "for")
 }
 
 // settleRepair leaves only the stage that a member's repair has reached, with the lines of the earlier ones.
