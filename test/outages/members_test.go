@@ -106,7 +106,7 @@ func isPlinth(t *testing.T, server string) bool {
 
 func needPlinth(t *testing.T, server string) {
 	if !isPlinth(t, server) {
-		t.Skip("only Plinth has this outage")
+		t.Skip("only Plinth has this outage, or logs it")
 	}
 }
 
@@ -220,6 +220,7 @@ func startFull(t *testing.T, server string) *harness.Member {
 }
 
 func quotaDisarmed(t *testing.T, server string) []string {
+	needPlinth(t, server)
 	m := startFull(t, server)
 	awaitLine(t, m, "alarm raised")
 	_, err := m.Alarm(harness.Within(harness.Patience), &pb.AlarmRequest{Action: pb.AlarmRequest_DEACTIVATE, MemberID: m.ID(), Alarm: pb.AlarmType_NOSPACE})
