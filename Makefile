@@ -56,7 +56,7 @@ apiserver patroni npm: $(BUILT)
 	test/suites/$@ $(SERVER) $(ARGS)
 
 bench: $(BUILT)
-	$(E2E) ./bench -timeout=2h -bench='Throughput|Scale|Stall|Repair' -benchtime=1x -charts=$(abspath $(CHARTS)) $(ARGS)
+	$(E2E) ./bench -timeout=2h -bench='Throughput|Scale|Stall|Neighbour|OwnWork|Repair' -benchtime=1x -charts=$(abspath $(CHARTS)) $(ARGS)
 
 growth: $(BUILT)
 	$(E2E) ./bench -timeout=2h -bench=Growth -benchtime=1x $(ARGS)

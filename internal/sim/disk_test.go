@@ -27,6 +27,7 @@ type inode struct{ data, synced []byte }
 type link struct {
 	name  string
 	inode *inode
+	from  string // the name that a rename removes
 }
 
 // A drive holds one directory. A power cut keeps any of a file's unsynced sectors, and a prefix of
@@ -73,6 +74,7 @@ func (d *drive) change(f func()) error {
 }
 
 func (l link) applyTo(names map[string]*inode) {
+	delete(names, l.from)
 	if names[l.name] = l.inode; l.inode == nil {
 		delete(names, l.name)
 	}
@@ -136,7 +138,7 @@ func (drives) PathJoin(elem ...string) string { return path.Join(elem...) }
 
 func (s drives) Create(name string, _ vfs.DiskWriteCategory) (vfs.File, error) {
 	f := &file{drive: s.at(name), inode: &inode{}}
-	if err := f.drive.link(link{name, f.inode}); err != nil {
+	if err := f.drive.link(link{name: name, inode: f.inode}); err != nil {
 		return nil, err
 	}
 	return f, nil
@@ -166,10 +168,19 @@ func (drives) MkdirAll(string, fs.FileMode) error { return nil }
 func (drives) PathDir(name string) string         { return path.Dir(name) }
 func (drives) Stat(string) (vfs.FileInfo, error)  { return fileInfo{}, nil }
 
-// Rename moves a drive's whole directory out of the way, for RemoveAll. The log renames nothing else.
-func (s drives) Rename(dir, _ string) error {
-	d := s.at(dir)
-	return d.change(func() { d.names, d.synced, d.unsynced = map[string]*inode{}, map[string]*inode{}, nil })
+func (drives) GetDiskUsage(string) (vfs.DiskUsage, error) { return vfs.DiskUsage{}, vfs.ErrUnsupported }
+
+// Rename renames a file, or moves a drive's whole directory out of the way, for RemoveAll.
+func (s drives) Rename(from, to string) error {
+	d := s.at(from)
+	if path.Dir(from) == "." {
+		return d.change(func() { d.names, d.synced, d.unsynced = map[string]*inode{}, map[string]*inode{}, nil })
+	}
+	var node *inode
+	if d.locked(func() { node = d.names[from] }); node == nil {
+		return fs.ErrNotExist
+	}
+	return d.link(link{name: to, inode: node, from: from})
 }
 
 func (drives) RemoveAll(string) error { return nil }
@@ -194,6 +205,7 @@ type file struct {
 func (f *file) Close() error                 { return nil }
 func (f *file) Fd() uintptr                  { return vfs.InvalidFd }
 func (f *file) Preallocate(_, _ int64) error { return nil }
+func (f *file) SyncTo(int64) (bool, error)   { return false, nil }
 
 func (f *file) Stat() (info vfs.FileInfo, _ error) {
 	f.drive.locked(func() { info = fileInfo{size: len(f.inode.data)} })

@@ -59,6 +59,8 @@ var plants = []plant{
 	{"a member tells of a record before it is synced", "replication/node",
 		"w.log.Cut(record.Cut)", "w.log.Cut(record.Cut); n.witness.keeper.Promised(w.log.Records() + 2)"},
 
+	{"a segment that is used again keeps its salt", "storage/wal", "old.salt+1", "old.salt"},
+
 	{"a member that has lost its log comes back, to vote under its old ID", "replication/repair",
 		`case best.Verdict == "":`,
 		`case c.Kind == Member && c.Files.Member != 0: c.NewID = c.Files.Member; return Reply{Answer: Answer{Verdict: Join}}, nil; case best.Verdict == "":`},

@@ -113,6 +113,7 @@ func (p *process) run() {
 		_, err := p.KV.WarmUp(oneOf(c.rng, 1, 1<<20))
 		must(err)
 	})
+	p.every(oneOf[millis](c.rng, tick/4, tick, 10*tick), &p.logStalled, p.log.Tend) // a power cut here shows at a later record
 	p.every(10*tick, &p.applierStalled, p.Tidy)
 	p.every(c.flushEvery, &p.backendStalled, func() { p.flush(true) })
 }

@@ -146,6 +146,20 @@ func TestFeed(t *testing.T) {
 	}
 }
 
+func TestNewLeaderKeepsEntriesForAFollowerThatItHasYetToHear(t *testing.T) {
+	script(t, 3, 64<<20, func(c *cluster, _ *member, followers []*member) {
+		stalled, other := followers[0], followers[1]
+		stalled.stallDisk(forever)
+		c.write(stalled, 1, 0)
+		c.tap = func(m *raftpb.Message) bool { return ID(m.GetFrom()) != stalled.id }
+		c.moveLeader(other)
+		c.write(other, 20, 0)
+		c.pass(2 * tick)
+		c.tap = nil
+		c.read(stalled)
+	})
+}
+
 func TestStalledFollowerWithoutFeedIsBehind(t *testing.T) {
 	script(t, 3, 64<<20, func(c *cluster, leader *member, followers []*member) {
 		stalled, p := followers[0], leader.process

@@ -142,3 +142,24 @@ func addTimings(b *testing.B, p *plot.Plot, name string, ink color.Color, timing
 		p.Add(crosses)
 	}
 }
+
+// drawNeighbour draws each put's latency against the time at which it was sent.
+func drawNeighbour(b *testing.B, run pair[[]timing], floor []timing) {
+	p := plot.New()
+	p.Title.Text, p.X.Label.Text, p.Y.Label.Text = "Latency of puts while images are unpacked onto the same ext4 volume", "seconds", "ms"
+	add := func(name string, ink color.Color, timings []timing) {
+		var points plotter.XYs
+		for some := range slices.Chunk(timings, 10) { // all of them would make a large file
+			points = append(points, plotter.XY{X: some[0].began.Seconds(), Y: worstMillis(some)})
+		}
+		line, err := plotter.NewLine(points)
+		harness.Check(b, err)
+		line.Color = ink
+		p.Add(line)
+		p.Legend.Add(name, line)
+	}
+	add("etcd", etcdColor, run.etcd)
+	add("Floor", color.Gray{Y: 0x99}, floor)
+	add("Plinth", serverColor, run.server)
+	save(b, "neighbour.svg", p)
+}

@@ -61,11 +61,12 @@ func report[T any](b *testing.B, runs []pair[T], unit string, figure func(T) flo
 		theirs, ours := figure(run.etcd), figure(run.server)
 		etcd, server, ratios = append(etcd, theirs), append(server, ours), append(ratios, ours/theirs)
 	}
-	median := func(xs []float64) float64 { return slices.Sorted(slices.Values(xs))[len(xs)/2] }
 	fmt.Printf("%-32s %-22s server %12.2f   etcd %12.2f   ratio %6.2f\n", b.Name(), unit, median(server), median(etcd), median(ratios))
 	b.ReportMetric(0, "ns/op") // hides it
 	return median(ratios)
 }
+
+func median(xs []float64) float64 { return slices.Sorted(slices.Values(xs))[len(xs)/2] }
 
 func (w workload) measure(b *testing.B, binary string) sample {
 	c := newCluster(b, binary, w.members)

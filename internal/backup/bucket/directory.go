@@ -11,6 +11,8 @@ import (
 	"path/filepath"
 	"syscall"
 	"time"
+
+	"github.com/plinthdb/plinth/internal/host/trickle"
 )
 
 const (
@@ -53,7 +55,7 @@ func (d *directory) stage(body io.Reader) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if _, err = io.Copy(f, body); err == nil {
+	if _, err = io.Copy(trickle.New(f), body); err == nil {
 		err = f.Sync()
 	}
 	if err := errors.Join(err, f.Close()); err != nil {

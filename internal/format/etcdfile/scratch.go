@@ -12,6 +12,7 @@ import (
 	"os"
 
 	"github.com/plinthdb/plinth/internal/format/keyspace"
+	"github.com/plinthdb/plinth/internal/host/trickle"
 )
 
 // A state travels through a scratch file, whose pages have no checksums. The code here holds them
@@ -106,23 +107,6 @@ func sumFile(ctx context.Context, path string) (uint32, error) {
 	return sum.Sum32(), errors.Join(ctx.Err(), err)
 }
 
-// unsyncedBytesMax bounds a scratch file's dirty pages, which count against a memory limit and
-// cannot be reclaimed until they are written.
-const unsyncedBytesMax = 32 << 20
-
-type syncingWriter struct {
-	file     *os.File
-	unsynced int
-}
-
-func (w *syncingWriter) Write(p []byte) (int, error) {
-	n, err := w.file.Write(p)
-	if w.unsynced += n; err == nil && w.unsynced >= unsyncedBytesMax {
-		w.unsynced, err = 0, w.file.Sync()
-	}
-	return n, err
-}
-
 // ReceiveDB keeps a database in a scratch file in dir while use reads it. After an error, the
 // caller must discard what use has made: the file may have changed under it.
 func ReceiveDB(ctx context.Context, dir string, body io.Reader, use func(*DB) error) error {
@@ -132,7 +116,7 @@ func ReceiveDB(ctx context.Context, dir string, body io.Reader, use func(*DB) er
 	}
 	defer func() { _ = os.Remove(file.Name()) }()
 	received := crc32.New(castagnoli)
-	_, err = io.Copy(io.MultiWriter(&syncingWriter{file: file}, received), body)
+	_, err = io.Copy(io.MultiWriter(trickle.New(file), received), body)
 	if err := errors.Join(err, file.Close()); err != nil {
 		return fmt.Errorf("receive a snapshot: %w", errors.Join(err, io.ErrUnexpectedEOF))
 	}

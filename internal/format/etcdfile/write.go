@@ -13,6 +13,7 @@ import (
 
 	"github.com/plinthdb/plinth/internal/format/etcdversion"
 	"github.com/plinthdb/plinth/internal/format/schema"
+	"github.com/plinthdb/plinth/internal/host/trickle"
 )
 
 const (
@@ -31,7 +32,7 @@ func WriteDB(path string, rows schema.Rows) (Written, error) {
 	}
 	w := &dbWriter{meta: newMeta()}
 	var err error
-	if w.db, err = bbolt.Open(path, 0o600, &bbolt.Options{NoSync: true, NoGrowSync: true, PageSize: 4096}); err == nil {
+	if w.db, err = bbolt.Open(path, 0o600, &bbolt.Options{NoSync: true, NoGrowSync: true, PageSize: 4096, OpenFile: w.open}); err == nil {
 		err = errors.Join(w.write(rows), w.db.Close())
 	}
 	info, unread := os.Stat(path)
@@ -47,14 +48,20 @@ func WriteDB(path string, rows schema.Rows) (Written, error) {
 
 // A dbWriter appends to bbolt's trees. That reads only their right edges, so little of the mapped file is ever resident.
 type dbWriter struct {
-	db       *bbolt.DB
-	meta     Meta
-	pending  []schema.Row
-	arena    []byte // the bytes of pending
-	content  pieceSum
-	unsynced int // bytes of rows
+	db      *bbolt.DB
+	meta    Meta
+	pending []schema.Row
+	arena   []byte // the bytes of pending
+	content pieceSum
+	file    *trickle.File
 
 	hasAuthRevision bool
+}
+
+func (w *dbWriter) open(path string, flags int, mode os.FileMode) (*os.File, error) {
+	file, err := os.OpenFile(path, flags, mode)
+	w.file = trickle.New(file)
+	return file, err
 }
 
 func (w *dbWriter) write(rows schema.Rows) error {
@@ -144,8 +151,8 @@ func (w *dbWriter) flush() error {
 		}
 		return nil
 	})
-	if w.unsynced += len(w.arena) + len(w.pending)*rowOverhead; err == nil && w.unsynced >= unsyncedBytesMax {
-		w.unsynced, err = 0, w.db.Sync()
+	if err == nil {
+		err = w.db.View(func(tx *bbolt.Tx) error { return w.file.GrewTo(tx.Size()) })
 	}
 	w.pending, w.arena = w.pending[:0], w.arena[:0]
 	return err

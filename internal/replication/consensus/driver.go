@@ -69,6 +69,7 @@ type Driver struct {
 	reads     reads
 	logRead   logRead
 	followers map[ID]*follower // what a leader knows beyond the library's Progress
+	roleSince ticks            // when the role or the leader last changed
 	catchUps  map[ID]*catchUp  // empty unless it leads
 
 	leaderSeen     ticks // when there last was one
@@ -260,7 +261,7 @@ func (d *Driver) mirror(rd *raft.Ready) {
 		d.hard = HardState{Term(rd.GetTerm()), ID(rd.GetVote()), Index(rd.GetCommit())}
 	}
 	if rd.SoftState != nil {
-		d.leader, d.role = ID(rd.Lead), rd.RaftState
+		d.leader, d.role, d.roleSince = ID(rd.Lead), rd.RaftState, d.ticks
 		if d.leader != 0 {
 			d.candidacy = candidacy{}
 		}

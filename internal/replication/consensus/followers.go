@@ -152,7 +152,9 @@ func (d *Driver) trim() {
 			if pr.State == tracker.StateReplicate {
 				needs = Index(pr.Match)
 			}
-			if (d.active(d.followers[id]) || pr.State == tracker.StateSnapshot) && needs >= furthest {
+			// A follower whose disk has stalled does not answer a new leader before its first heartbeat.
+			awaited := d.followers[id] == nil && id != d.ID && d.ticks-d.roleSince <= ticks(d.ElectionTicks)
+			if (awaited || d.active(d.followers[id]) || pr.State == tracker.StateSnapshot) && needs >= furthest {
 				keep = min(keep, needs)
 			}
 		})

@@ -94,17 +94,16 @@ func TestLastWriteIsSealed(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			m := newMember(t, founders(1), func(c *settings) { c.FlushEntries = 100 }).lead()
 			m.put(1, 20)
-			open := func() (path string, err error) {
+			value := putAt(2, 20).Value
+			path := m.segmentWith(value)
+			open := func() error {
 				fs := m.fs.Cut(0, 0)
-				paths := fs.Files(t, m.data+"/plinth/log", ".log")
-				path = paths[len(paths)-1]
-				fs.Flip(t, path, 8*bytes.Index(fs.Read(t, path), putAt(2, 20).Value))
-				_, err = m.on(fs)
-				return path, err
+				fs.Flip(t, path, 8*bytes.Index(fs.Read(t, path), value))
+				_, err := m.on(fs)
+				return err
 			}
-			seal(m, func() bool { _, err := open(); return err != nil })
-			path, err := open()
-			refused(t, err, "checksum", path)
+			seal(m, func() bool { return open() != nil })
+			refused(t, open(), "checksum", path)
 		})
 	}
 }
@@ -144,10 +143,14 @@ func TestScrubFailsTheReplicaOnDamage(t *testing.T) {
 			must(t, m.close())
 			m, err := m.on(m.fs, func(c *settings) { c.FlushEntries = 100 })
 			must(t, err)
-			must(t, m.lead().Scrub(t.Context(), 0))
+			m.lead().put(1, 100)
+			must(t, m.Scrub(t.Context(), 0))
 			paths := append([]string{m.data + "/plinth/identity"}, m.files(part)...)
 			paths = slices.DeleteFunc(paths, func(path string) bool { return strings.Contains(path, "/marker.") })
 			path := paths[len(paths)-1]
+			if strings.HasSuffix(path, ".log") {
+				path = m.segmentWith(putAt(7, 100).Value)
+			}
 			m.fs.Flip(t, path, 8*30)
 			if err := m.Scrub(t.Context(), 0); !errors.Is(m.Err(), disk.ErrDamaged) {
 				t.Fatalf("the scrub returned %v, and the replica has %v", err, m.Err())
@@ -189,7 +192,7 @@ func TestSpaceComesBackWhileScrubsRun(t *testing.T) {
 		return bytes
 	}
 	m.put(200, 20<<10)
-	m.eventually("the log is cut", func() bool { return size(".log") <= 512<<10 })
+	m.eventually("the log is cut", func() bool { return size(".log") <= (4+5)*128<<10 }) // with the spare and the retired
 	if got := size(".sst"); got < 3<<20 {
 		t.Fatalf("the tables hold only %d bytes", got)
 	}

@@ -8,6 +8,7 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -200,4 +201,16 @@ func (m *member) holds(acked int64) {
 
 func (m *member) files(part string) []string {
 	return append(m.fs.Files(m.t, m.data+"/plinth/log", part), m.fs.Files(m.t, m.data+"/plinth/state-1", part)...)
+}
+
+// segmentWith returns the newest file of the log that holds value.
+func (m *member) segmentWith(value []byte) string {
+	still := m.fs.Cut(0, 0)
+	for _, path := range slices.Backward(still.Files(m.t, m.data+"/plinth/log", ".log")) {
+		if bytes.Contains(still.Read(m.t, path), value) {
+			return path
+		}
+	}
+	m.t.Fatal("no segment holds the value")
+	return ""
 }

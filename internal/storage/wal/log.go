@@ -1,4 +1,4 @@
-// Package wal owns the Raft log on disk: checksummed, preallocated segments that hold one record
+// Package wal owns the Raft log on disk: checksummed segments that hold one record
 // per group commit. It is read at start-up, and for followers that need entries which have left memory.
 //
 // The log may have a second directory. A record whose directory stalls is written again on
@@ -73,6 +73,8 @@ type Log struct {
 	busy    [2]bool
 	since   [2]time.Time // when each became busy
 	written chan outcome
+
+	stopTending func() // nil unless TendInBackground has been called
 }
 
 // A mark says that no record up to seq holds an entry above highest.
@@ -88,7 +90,7 @@ func newLog(o Options) *Log {
 	l := &Log{options: o, written: make(chan outcome, 2)}
 	for i, dir := range []string{o.Dir, o.FailoverDir} {
 		if dir != "" {
-			l.dirs = append(l.dirs, &logDir{fs: o.FS, dir: dir, log: o.ID, number: uint64(i), segmentBytes: cmp.Or(o.SegmentBytes, defaultSegmentBytes)})
+			l.dirs = append(l.dirs, newLogDir(place{fs: o.FS, dir: dir, log: o.ID, number: uint64(i), segmentBytes: cmp.Or(o.SegmentBytes, defaultSegmentBytes)}))
 		}
 	}
 	return l
@@ -152,7 +154,11 @@ func (l *Log) start(state State, entries []*raftpb.Entry) error {
 		if err := disk.MakeDir(d.fs, d.dir); err != nil {
 			return err
 		}
-		if err := d.roll(l.last.seq+1, min(d.segmentBytes, firstSegmentBytes)); err != nil {
+		first, err := d.stock.first(l.last.seq + 1)
+		if err == nil {
+			err = d.begin(first)
+		}
+		if err != nil {
 			return err
 		}
 		l.last.heads[i] = d.head()
@@ -160,7 +166,7 @@ func (l *Log) start(state State, entries []*raftpb.Entry) error {
 	l.started = true
 	r := l.next(state, entries)
 	for _, d := range l.dirs {
-		d.buffer = r.appendTo(d.buffer[:0])
+		d.load(&r)
 		if err := d.write(r.seq, r.keepFrom); err != nil {
 			return err
 		}
@@ -190,7 +196,7 @@ func (l *Log) append(state State, entries []*raftpb.Entry) error {
 		return l.appendToEither(&r)
 	}
 	d := l.dirs[0]
-	d.buffer = r.appendTo(d.buffer[:0])
+	d.load(&r)
 	if err := d.write(r.seq, r.keepFrom); err != nil {
 		return err
 	}
@@ -239,7 +245,7 @@ func (l *Log) SetNote(note []byte) { l.note, l.noteSeq = note, 0 }
 func (l *Log) Records() uint64 { return l.last.seq }
 
 // Cut gives up the entries below index, which the backend must hold durably.
-// Their segments go when the next record is written.
+// Their segments are retired when the next record is written.
 func (l *Log) Cut(index raftlog.Index) {
 	l.stretches.cut(index)
 	for len(l.marks) > 0 && l.marks[0].highest < uint64(index) {
@@ -279,7 +285,8 @@ func (l *Log) appendToEither(r *record) error {
 			// A directory at rest also gets the record if that lets it remove old segments, or if it has
 			// no entries: an old copy of either directory then shows as a gap before the other's last record.
 			if i == first || stalled || len(r.entries) == 0 || d.needless(r.keepFrom) {
-				sent[i], l.busy[i], l.since[i], d.buffer = true, true, time.Now(), r.appendTo(d.buffer[:0])
+				sent[i], l.busy[i], l.since[i] = true, true, time.Now()
+				d.load(r)
 				go func(seq, keepFrom uint64) { l.written <- outcome{i, seq, d.write(seq, keepFrom)} }(r.seq, r.keepFrom)
 			}
 		}
@@ -324,6 +331,9 @@ func (l *Log) Finish(flushed raftlog.Index) error {
 func (l *Log) Close() (err error) {
 	for l.busy[0] || l.busy[1] {
 		err = errors.Join(err, l.collect(<-l.written))
+	}
+	if l.stopTending != nil {
+		l.stopTending()
 	}
 	for _, d := range l.dirs {
 		err = errors.Join(err, d.close())

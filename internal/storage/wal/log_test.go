@@ -112,13 +112,16 @@ func (w *writer) fill(records int) {
 	}
 }
 
-func (w *writer) setHeaderChecksum() {
+func (w *writer) seal() {
 	w.append(0)
 	must(w.t, w.log.Close())
 }
 
 // step does one of the things that a member does to its log.
 func (w *writer) step() {
+	if w.rng.IntN(2) == 0 {
+		w.log.Tend()
+	}
 	switch n := w.rng.IntN(16); {
 	case n < 2 && w.next > w.cut+3 && len(w.entries) > 3:
 		w.Term, w.Vote, w.next = w.Term+1, membership.ID(w.rng.Uint64()), w.next-3
@@ -180,7 +183,7 @@ func TestPowerCutAtEveryStep(t *testing.T) {
 			for range 40 {
 				w.step()
 			}
-			w.setHeaderChecksum()
+			w.seal()
 		}) {
 			w.recovers(c)
 		}
@@ -201,14 +204,14 @@ func TestPowerCutAtEveryStepOfTwoLanes(t *testing.T) {
 				return nil
 			}))
 			for _, c := range w.crashes(percents, func() {
-				w.setHeaderChecksum()
+				w.seal()
 				w.open()
 				for i := range 36 {
 					slow.Store(int32(i / 4 % 3))
 					w.step()
 					time.Sleep(time.Duration(w.rng.IntN(600)) * time.Millisecond)
 				}
-				w.setHeaderChecksum()
+				w.seal()
 			}) {
 				w.o.Moved = nil
 				w.recovers(c)
@@ -272,7 +275,7 @@ func TestFailedSyncIsFinal(t *testing.T) {
 			}
 		}
 		refused(t, w.log.Append(w.State, nil), syscall.EIO.Error())
-		must(t, w.log.Close())
+		_ = w.log.Close() // it may tell of the failure again
 	}
 }
 
@@ -285,7 +288,7 @@ func TestCutRemovesSegments(t *testing.T) {
 		thaw()
 		w.cut = w.next - 1
 		w.log.Cut(raftlog.Index(w.cut))
-		w.setHeaderChecksum()
+		w.seal()
 		for _, dir := range []string{first, second} {
 			if left := w.fs.Files(t, dir, ".log"); len(left) > 2 {
 				t.Errorf("left %v", left)
@@ -299,12 +302,13 @@ func TestCrashLoopTakesLittleSpace(t *testing.T) {
 	w := newWriter(t, 1, "", defaultSegmentBytes)
 	for range 10 {
 		w.open()
+		w.tend()
 	}
 	size := 0
 	for _, path := range w.fs.Files(t, first, ".log") {
 		size += len(w.fs.Read(t, path))
 	}
-	if size > 1<<20 {
+	if size > defaultSegmentBytes+1<<20 {
 		t.Fatalf("ten starts took %d bytes", size)
 	}
 }
@@ -332,7 +336,7 @@ func TestFailoverAndFailback(t *testing.T) {
 		if !slices.Equal(moves, []string{second, first}) {
 			t.Errorf("moved to %v", moves)
 		}
-		w.setHeaderChecksum()
+		w.seal()
 		w.open()
 	})
 }
@@ -351,7 +355,7 @@ func TestFasterSecondDiskIsNoReasonToMove(t *testing.T) {
 			w.append(0)
 			w.append(1)
 		}
-		w.setHeaderChecksum()
+		w.seal()
 	})
 }
 
@@ -366,7 +370,7 @@ func afterFailover(t *testing.T) (w *writer, earlier *disktest.FS) {
 	w.append(1)
 	w.append(1)
 	thaw()
-	w.setHeaderChecksum()
+	w.seal()
 	return w, earlier
 }
 
@@ -392,7 +396,7 @@ func TestWrongSecondDirectory(t *testing.T) {
 			refused(t, err, c.says)
 		}
 		w.open()
-		w.setHeaderChecksum()
+		w.seal()
 		w.fs.Replace(t, second, earlier, second) // from an earlier run
 		_, _, err := Open(w.o)
 		refused(t, err, second, "old copy")
@@ -415,7 +419,7 @@ func TestPowerCutAtEveryStepOfRetireFailover(t *testing.T) {
 		w.o.FailoverDir = ""
 		w.open()
 		w.fill(3)
-		w.setHeaderChecksum()
+		w.seal()
 		w.o.FailoverDir = second // its old records must not come back
 		w.open()
 	})
@@ -425,6 +429,7 @@ func TestScrubBesideTheWriter(t *testing.T) {
 	for _, failover := range []string{"", second} {
 		t.Run(fmt.Sprintf("failover=%t", failover != ""), func(t *testing.T) {
 			w := newWriter(t, 1, failover, 1<<10)
+			w.log.TendInBackground()
 			var done atomic.Bool
 			var scrubbing sync.WaitGroup
 			scrubbing.Go(func() {
@@ -441,7 +446,7 @@ func TestScrubBesideTheWriter(t *testing.T) {
 			}
 			done.Store(true)
 			scrubbing.Wait()
-			w.setHeaderChecksum()
+			w.seal()
 		})
 	}
 }

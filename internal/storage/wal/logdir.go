@@ -3,10 +3,6 @@ package wal
 import (
 	"errors"
 	"fmt"
-	"io/fs"
-	"math/rand/v2"
-	"strconv"
-	"strings"
 	"sync"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
@@ -14,38 +10,54 @@ import (
 	"github.com/plinthdb/plinth/internal/storage/disk"
 )
 
-// headPrefix starts the name of an empty file, which ends in a directory's newest segment number.
-// Without it, a log whose newest segment was deleted would look like a whole, shorter log.
-const headPrefix = "head-"
-
 // A logDir is the segments in one directory. It syncs each record before it writes the next, so
 // only its last record can be torn. It never appends to a segment of an earlier run.
+//
+// It writes whole blocks over blocks that have been written before, and leaves all else to its
+// stock. So a sync needs neither a read nor the file system's journal, which waits for everybody's data.
 type logDir struct {
+	place
+	stock stock
+
+	mu       sync.Mutex // held to change segments, and by Scrub to read it
+	segments []segment  // those that have been begun, oldest first
+
+	file   vfs.File // the last of segments, once this run has begun one
+	offset int
+	// buffer starts at a block's edge, in memory and in the file. It holds what the file has from
+	// there to offset, and then the record that load has put in it, if any.
+	buffer []byte
+	wrote  extent // the last record written
+}
+
+// A place is one of a log's directories. It never changes.
+type place struct {
 	fs           disk.FS
 	dir          string
 	log, number  uint64
 	segmentBytes int
-
-	mu       sync.Mutex // held to change segments, and by Scrub to read it
-	segments []segment  // oldest first
-
-	file   vfs.File // the newest segment, once this run has made one
-	salt   uint32
-	size   int
-	offset int
-	buffer []byte // the record to write
-	wrote  extent // the last record written
 }
 
 type segment struct {
-	number, lastSeq uint64
-	end             int // of its last durable record
+	segmentHeader
+	lastSeq uint64
+	end     int // of its last durable record
 }
+
+func newLogDir(p place) *logDir { return &logDir{place: p, stock: newStock(p)} }
 
 func segmentName(number uint64) string { return fmt.Sprintf("%016d.log", number) }
 
-func (l *logDir) path(number uint64) string { return l.fs.PathJoin(l.dir, segmentName(number)) }
+func (p place) path(number uint64) string { return p.fs.PathJoin(p.dir, segmentName(number)) }
 
+// blockBytes is the unit of writing. It is less than a disk's only for the tiny segments of tests.
+func (p place) blockBytes() int { return min(disk.BlockBytes, aligned(p.segmentBytes/8)) }
+
+func (p place) wholeBlocks(n int) int {
+	return (n + p.blockBytes() - 1) / p.blockBytes() * p.blockBytes()
+}
+
+// head returns the number of the newest segment that has been begun.
 func (l *logDir) head() uint64 {
 	if len(l.segments) == 0 {
 		return 0
@@ -53,36 +65,48 @@ func (l *logDir) head() uint64 {
 	return l.segments[len(l.segments)-1].number
 }
 
-// write makes the record in l.buffer durable, and then removes the segments that it makes needless.
+// load copies the record for the next write.
+func (l *logDir) load(r *record) {
+	// The record may move to another segment, behind its header, and is padded to a block's edge.
+	need := len(l.buffer) + r.bytesMax() + segmentHeaderBytes + disk.BlockBytes
+	if oversized := cap(l.buffer) > max(4*need, l.segmentBytes/4); oversized || cap(l.buffer) < need {
+		l.buffer = append(disk.AlignedBytes(need + need/2)[:0], l.buffer...)
+	}
+	l.buffer = r.appendTo(l.buffer)
+}
+
+// write makes the loaded record durable, and then gives up the segments that it makes needless.
 func (l *logDir) write(seq, keepFrom uint64) error {
-	if l.offset > segmentHeaderBytes && l.offset+len(l.buffer) > l.size {
-		if err := l.roll(seq, l.segmentBytes); err != nil {
+	size := len(l.buffer) - l.offset%l.blockBytes()
+	if l.offset > segmentHeaderBytes && uint64(l.offset+size) > l.segments[len(l.segments)-1].size {
+		next, err := l.stock.take()
+		if err == nil {
+			err = l.begin(next)
+		}
+		if err != nil {
 			return err
 		}
 	}
-	setHeaderChecksum(l.buffer, l.salt, l.offset)
-	if _, err := l.file.WriteAt(l.buffer, int64(l.offset)); err != nil {
-		return fmt.Errorf("write %s: %w", l.path(l.head()), err)
+	current, carried := l.segments[len(l.segments)-1], len(l.buffer)-size
+	setHeaderChecksum(l.buffer[carried:], current.salt, l.offset)
+	blocks := l.buffer[:l.wholeBlocks(len(l.buffer))]
+	clear(blocks[len(l.buffer):])
+	if _, err := l.file.WriteAt(blocks, int64(l.offset-carried)); err != nil {
+		return fmt.Errorf("write %s: %w", l.path(current.number), err)
 	}
 	if err := l.file.SyncData(); err != nil {
-		return fmt.Errorf("sync %s: %w", l.path(l.head()), err)
+		return fmt.Errorf("sync %s: %w", l.path(current.number), err)
 	}
-	l.wrote = extent{l, l.head(), l.salt, l.offset, l.offset + len(l.buffer)}
+	l.wrote = extent{l, current.number, current.salt, l.offset, l.offset + size}
 	l.offset = l.wrote.end
+	l.buffer = append(l.buffer[:0], l.buffer[len(l.buffer)-l.offset%l.blockBytes():]...)
+
 	l.mu.Lock()
-	l.segments[len(l.segments)-1] = segment{l.head(), seq, l.offset}
-	l.mu.Unlock()
-	if cap(l.buffer) > l.segmentBytes/4 {
-		l.buffer = nil
-	}
+	defer l.mu.Unlock()
+	l.segments[len(l.segments)-1] = segment{current.segmentHeader, seq, l.offset}
 	for l.needless(keepFrom) {
-		path := l.path(l.segments[0].number)
-		l.mu.Lock()
+		l.stock.retire(l.segments[0])
 		l.segments = l.segments[1:]
-		l.mu.Unlock()
-		if err := l.fs.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
 	}
 	return nil
 }
@@ -91,65 +115,30 @@ func (l *logDir) needless(keepFrom uint64) bool {
 	return len(l.segments) > 1 && l.segments[0].lastSeq < keepFrom
 }
 
-// roll starts a new segment. It gets its whole size at once, so that no record meets a full disk
-// or changes the size, and so that a shorter file is known to be damaged.
-func (l *logDir) roll(firstSeq uint64, size int) error {
-	header := segmentHeader{salt: rand.Uint32(), log: l.log, place: l.number, number: l.head() + 1, firstSeq: firstSeq, size: uint64(size)}
-	file, err := l.fs.Create(l.path(header.number), vfs.WriteCategoryUnspecified)
-	if err != nil {
-		return err
+// begin makes next the segment that takes records, the loaded one first.
+func (l *logDir) begin(next spare) error {
+	err := l.closeFile()
+	loaded, carried := l.buffer[l.offset%l.blockBytes():], segmentHeaderBytes%l.blockBytes()
+	if cap(l.buffer) == 0 {
+		l.buffer = disk.AlignedBytes(disk.BlockBytes)
 	}
-	_ = file.Preallocate(0, int64(size)) // not every file system can
-	_, errEnd := file.WriteAt([]byte{0}, int64(size-1))
-	_, errHeader := file.WriteAt(header.encode(), 0)
-	if err = errors.Join(errEnd, errHeader, file.Sync(), disk.SyncDir(l.fs, l.dir)); err == nil {
-		err = l.markHead(header.number)
-	}
-	if err != nil {
-		return errors.Join(fmt.Errorf("create %s: %w", l.path(header.number), err), file.Close())
-	}
-	err = l.close()
-	l.file, l.salt, l.size, l.offset = file, header.salt, size, segmentHeaderBytes
+	l.buffer = l.buffer[:carried+len(loaded)]
+	copy(l.buffer[carried:], loaded)
+	copy(l.buffer, next.header.encode()[segmentHeaderBytes-carried:])
+	l.file, l.offset = next.file, segmentHeaderBytes
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.segments = append(l.segments, segment{number: header.number, end: l.offset})
+	l.segments = append(l.segments, segment{segmentHeader: next.header, end: l.offset})
 	return err
 }
 
-// markHead removes the old marks only once the new one is durable. The highest counts.
-func (l *logDir) markHead(number uint64) error {
-	names, err := l.fs.List(l.dir)
-	if err != nil {
-		return err
-	}
-	mark := headPrefix + strconv.FormatUint(number, 10)
-	file, err := l.fs.Create(l.fs.PathJoin(l.dir, mark), vfs.WriteCategoryUnspecified)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(file.Close(), disk.SyncDir(l.fs, l.dir)); err != nil {
-		return err
-	}
-	for _, name := range names {
-		if markedHead(name) != 0 && name != mark {
-			err = errors.Join(err, l.fs.Remove(l.fs.PathJoin(l.dir, name)))
-		}
-	}
-	return err
-}
-
-// markedHead returns the segment that a file's name marks as the newest, or zero.
-func markedHead(name string) uint64 {
-	digits, ok := strings.CutPrefix(name, headPrefix)
-	if number, err := strconv.ParseUint(digits, 10, 64); ok && err == nil {
-		return number
-	}
-	return 0
-}
-
-func (l *logDir) close() error {
+func (l *logDir) closeFile() error {
 	if l.file == nil {
 		return nil
 	}
-	return l.file.Close()
+	file := l.file
+	l.file = nil
+	return file.Close()
 }
+
+func (l *logDir) close() error { return errors.Join(l.stock.close(), l.closeFile()) }

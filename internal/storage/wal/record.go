@@ -11,8 +11,8 @@ import (
 	"github.com/plinthdb/plinth/internal/format/raftlog"
 )
 
-// A segment is a header, then records at multiples of alignment, then zeros. Numbers are
-// little-endian, and each checksum is a CRC-32C.
+// A segment is a header, then records at multiples of alignment, then zeros or what an earlier use
+// of the file has left. Numbers are little-endian, and each checksum is a CRC-32C.
 //
 //	segment header  checksum:4 salt:4 magic:8 log:8 place:8 segment:8 firstSeq:8 size:8
 //	record header   checksum:4 payloadChecksum:4 payloadLength:8 seq:8
@@ -20,8 +20,8 @@ import (
 //	entry           term:uvarint type:1 length:uvarint data
 //	note            an entry of term 0 and type 255; format 1 had none
 //
-// A record header's checksum is seeded with the segment's random salt and the record's offset,
-// so that a stored value cannot pass for a record.
+// A record header's checksum is seeded with the segment's secret salt and the record's offset,
+// so that neither a stored value nor a record of an earlier use can pass for a record.
 const (
 	segmentHeaderBytes = 56
 	recordHeaderBytes  = 24
@@ -55,7 +55,7 @@ type record struct {
 	seq uint64 // counts records across segments and directories, from 1
 	State
 	keepFrom uint64 // the first record that recovery needs
-	// heads holds a lower bound on each directory's newest segment, or zero for a directory not in use.
+	// heads holds a lower bound on each directory's newest begun segment, or zero for a directory not in use.
 	// It is how one directory shows that the other is missing or stale.
 	heads   [2]uint64
 	entries []*raftpb.Entry // consecutive; they replace any earlier entry from their first index on
@@ -85,6 +85,16 @@ func (r *record) appendTo(b []byte) []byte {
 	le.PutUint64(header[8:], uint64(len(payload)))
 	le.PutUint64(header[16:], r.seq)
 	return append(b, make([]byte, aligned(len(payload))-len(payload))...)
+}
+
+// bytesMax returns a size that the encoded record does not pass.
+func (r *record) bytesMax() int {
+	const entryOverhead = 2*binary.MaxVarintLen64 + 1
+	size := recordHeaderBytes + payloadFixedBytes + entryOverhead + len(r.note) + alignment
+	for _, e := range r.entries {
+		size += entryOverhead + len(e.Data)
+	}
+	return size
 }
 
 func aligned(n int) int { return (n + alignment - 1) / alignment * alignment }
@@ -155,8 +165,10 @@ func parseRecord(seq uint64, payload []byte) (record, error) {
 type segmentHeader struct {
 	salt               uint32
 	log, place, number uint64
-	firstSeq           uint64 // every earlier record was durable when the segment was made
-	size               uint64 // of the file when it was made
+	// firstSeq is zero in a spare. The first segment of a run is begun as it is made, and every
+	// record before its firstSeq was durable then.
+	firstSeq uint64
+	size     uint64 // of the file when it was made
 }
 
 func (h segmentHeader) encode() []byte {

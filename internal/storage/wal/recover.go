@@ -6,9 +6,6 @@ import (
 	"fmt"
 	"io/fs"
 	"math"
-	"slices"
-	"strconv"
-	"strings"
 
 	"go.etcd.io/raft/v3/raftpb"
 
@@ -95,30 +92,22 @@ func (l *Log) checkDirs() error {
 }
 
 func (l *logDir) read(found *finding, settle bool) error {
-	names, err := l.fs.List(l.dir)
+	numbers, marked, err := l.segmentFiles()
 	if errors.Is(err, fs.ErrNotExist) && l.number > 0 {
 		return nil // checkDirs knows whether it should be there
 	} else if err != nil {
 		return fmt.Errorf("read the log: %w", err)
 	}
-	var head uint64 // with no mark, no segment is complete
-	for _, name := range names {
-		head = max(head, markedHead(name))
-	}
-	slices.Sort(names)
-	for _, name := range names {
-		number, err := strconv.ParseUint(strings.TrimSuffix(name, ".log"), 10, 64)
-		if err != nil || name != segmentName(number) {
-			continue
-		}
+	l.stock.newest = marked // with no mark, no segment is complete
+	for _, number := range numbers {
 		data, err := disk.ReadFile(disk.Uncached(l.fs), l.path(number))
 		if err != nil {
 			return err
 		}
-		if number > head {
-			// A crash cut its making short, so it holds no record; or else the mark is wrong.
+		if number > marked {
+			// A crash cut its making short, so it holds no record of its own; or else the mark is wrong.
 			header, _ := parseSegmentHeader(data)
-			if _, _, used := payloadAt(data, header.salt, segmentHeaderBytes); used {
+			if _, _, used := payloadAt(data, header.salt, segmentHeaderBytes); used && header.number == number {
 				return disk.Damaged(l.path(number), "the segment is newer than the file %sN beside it says, or that file is missing", headPrefix)
 			}
 			continue
@@ -127,10 +116,10 @@ func (l *logDir) read(found *finding, settle bool) error {
 			return err
 		}
 	}
-	if l.head() != head {
-		return disk.Damaged(l.path(head), "the newest segment of the log is missing")
+	if missing := missingAfter(l.head(), marked, numbers); missing != 0 {
+		return disk.Damaged(l.path(missing), "a segment at the end of the log is missing")
 	}
-	if settle && head > 0 {
+	if settle && marked > 0 {
 		return l.settle()
 	}
 	return nil
@@ -173,14 +162,23 @@ func (l *logDir) readSegment(number uint64, data []byte, found *finding) error {
 	if header.firstSeq > found.durable+1 {
 		found.durable, found.witness = header.firstSeq-1, path
 	}
-	seg := segment{number: number}
+	seg := segment{segmentHeader: header}
 	seg.end = eachPayload(data, header.salt, func(seq uint64, payload []byte) {
 		if seg.lastSeq = seq; seq > found.last.seq {
 			found.last = parseFixed(seq, payload)
 		}
 	})
-	l.segments = append(l.segments, seg)
-	if rest := data[min(seg.end, len(data)):]; bytes.Count(rest, []byte{0}) == len(rest) {
+	after := max(seg.lastSeq, max(header.firstSeq, 1)-1)
+	if after == 0 && len(l.segments) > 0 {
+		after = l.segments[len(l.segments)-1].lastSeq
+	}
+	if begun := seg.lastSeq > 0 || header.firstSeq > 0; begun {
+		l.segments = append(l.segments, seg)
+	} else {
+		l.stock.retire(seg)
+	}
+	rest := data[min(seg.end, len(data)):]
+	if allZeros(rest) {
 		return nil
 	}
 	for later := seg.end + alignment; later < len(data); later += alignment {
@@ -188,9 +186,14 @@ func (l *logDir) readSegment(number uint64, data []byte, found *finding) error {
 			return disk.Damaged(path, "the record at offset %d fails its checksum, and a later one shows that it was synced", seg.end)
 		}
 	}
-	found.torn = append(found.torn, tear{path, max(seg.lastSeq, header.firstSeq-1)})
+	// Each write ends in zeros up to a block's edge. Beyond that is what an earlier use has left.
+	if !allZeros(rest[:min(len(rest), recordHeaderBytes)]) {
+		found.torn = append(found.torn, tear{path, after})
+	}
 	return nil
 }
+
+func allZeros(b []byte) bool { return bytes.Count(b, []byte{0}) == len(b) }
 
 // eachPayload visits a segment's records up to the first bad one, and returns that one's offset.
 func eachPayload(data []byte, salt uint32, visit func(seq uint64, payload []byte)) (offset int) {

@@ -21,7 +21,7 @@ func TestFlippedBitInASealedLog(t *testing.T) {
 		w.cut = 4
 		w.log.Cut(raftlog.Index(w.cut))
 		w.fill(3)
-		w.setHeaderChecksum()
+		w.seal()
 		paths, noticed := w.fs.Files(t, first, ".log"), 0
 		if failover != "" {
 			paths = append(paths, w.fs.Files(t, second, ".log")...)
@@ -48,8 +48,9 @@ func TestFlippedBitInASealedLog(t *testing.T) {
 func TestScrubFindsDamageInEveryRecord(t *testing.T) {
 	w := newWriter(t, 1, "", 512)
 	w.fill(5) // not sealed
+	w.tend()
 	d := w.log.dirs[0]
-	for _, seg := range d.segments {
+	for _, seg := range append(d.listed(), d.stock.listed()[0]) {
 		path := d.path(seg.number)
 		data := w.fs.Read(t, path)
 		for offset, b := range data[:seg.end] {
@@ -85,7 +86,7 @@ func TestTornTailIsAccepted(t *testing.T) {
 func TestDeletedOrShortenedFileIsNoticed(t *testing.T) {
 	w := newWriter(t, 1, "", 512)
 	w.fill(12)
-	w.setHeaderChecksum()
+	w.seal()
 	paths := w.fs.Files(t, first, "")
 	if len(paths) < 5 {
 		t.Fatalf("only %v", paths)

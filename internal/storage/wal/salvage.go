@@ -11,8 +11,6 @@ import (
 	"iter"
 	"math"
 	"slices"
-	"strconv"
-	"strings"
 	"syscall"
 
 	"go.etcd.io/raft/v3/raftpb"
@@ -49,20 +47,11 @@ func OpenWreck(ctx context.Context, o Options) (*Wreck, error) {
 	var heads [2]uint64
 	var vouched uint64
 	for i, d := range dirs {
-		numbers, marked, err := d.segmentFiles()
+		found, begun, firstSeq, err := w.surveyDir(ctx, d)
 		if err != nil {
 			return nil, err
 		}
-		for _, number := range numbers {
-			found, header, err := w.survey(d, number, number == marked)
-			if err := cmp.Or(err, ctx.Err()); err != nil {
-				return nil, err
-			}
-			runs, heads[i], vouched = append(runs, found...), number, max(vouched, header.firstSeq)
-		}
-		if heads[i] < marked {
-			w.loseEnd("%s: the newest segment is missing", d.path(marked))
-		}
+		runs, heads[i], vouched = append(runs, found...), begun, max(vouched, firstSeq)
 	}
 	slices.SortFunc(runs, func(a, b run) int { return cmp.Compare(a.first, b.first) })
 	if err := w.follow(runs); err != nil {
@@ -85,34 +74,51 @@ func (w *Wreck) loseEnd(format string, args ...any) {
 	w.endLost, w.Damage = true, append(w.Damage, fmt.Sprintf(format, args...))
 }
 
-// segmentFiles returns the segments that are there, in order, and the one that is marked as the newest.
-func (l *logDir) segmentFiles() (numbers []uint64, marked uint64, _ error) {
-	names, err := l.fs.List(l.dir)
+// surveyDir finds the sound records of one directory, and the newest segment that has been begun.
+func (w *Wreck) surveyDir(ctx context.Context, d *logDir) (runs []run, begun, vouched uint64, _ error) {
+	numbers, marked, err := d.segmentFiles()
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, 0, err
+		return nil, 0, 0, err
 	}
-	for _, name := range names {
-		marked = max(marked, markedHead(name))
-		if number, err := strconv.ParseUint(strings.TrimSuffix(name, ".log"), 10, 64); err == nil && name == segmentName(number) {
-			numbers = append(numbers, number)
+	var unread uint64 // the newest segment that may hold more than was found
+	for _, number := range numbers {
+		found, header, whole, err := w.survey(d, number, number <= marked)
+		if err := cmp.Or(err, ctx.Err()); err != nil {
+			return nil, 0, 0, err
+		}
+		runs, vouched = append(runs, found...), max(vouched, header.firstSeq)
+		if number > marked && header.number != number {
+			continue // a crash cut its making short
+		}
+		if len(found) > 0 || header.firstSeq > 0 {
+			begun = number
+		}
+		if !whole && number <= marked {
+			unread = number
 		}
 	}
-	slices.Sort(numbers)
-	return numbers, marked, nil
+	if missing := missingAfter(begun, marked, numbers); missing != 0 {
+		w.loseEnd("%s: a segment at the end of the log is missing", d.path(missing))
+	} else if unread >= max(begun, 1) {
+		w.loseEnd("%s: a segment at the end of the log cannot be read to its end", d.path(unread))
+	}
+	return runs, begun, vouched, nil
 }
 
 // survey finds the sound records of one segment.
-func (w *Wreck) survey(d *logDir, number uint64, newest bool) (runs []run, _ segmentHeader, _ error) {
+func (w *Wreck) survey(d *logDir, number uint64, finished bool) (runs []run, _ segmentHeader, whole bool, _ error) {
 	path := d.path(number)
 	data, whole, err := d.readLeniently(extent{segment: number, end: math.MaxInt})
 	if err != nil {
-		return nil, segmentHeader{}, err
+		return nil, segmentHeader{}, false, err
 	}
 	header, sound := parseSegmentHeader(data)
 	if sound && d.log != 0 && header.log != d.log {
-		return nil, header, fmt.Errorf("%s belongs to the log of another member or data directory", path)
+		return nil, header, false, fmt.Errorf("%s belongs to the log of another member or data directory", path)
 	} else if !sound {
 		header.salt = saltOf(data)
+	}
+	if !sound && finished {
 		w.Damage = append(w.Damage, path+": the segment's header fails its checksum")
 	}
 	for offset := segmentHeaderBytes; offset < len(data); {
@@ -129,10 +135,7 @@ func (w *Wreck) survey(d *logDir, number uint64, newest bool) (runs []run, _ seg
 		}
 		offset = end
 	}
-	if newest && (!whole || uint64(len(data)) < header.size || !sound && len(runs) == 0) {
-		w.loseEnd("%s: the newest segment cannot be read to its end", path)
-	}
-	return runs, header, nil
+	return runs, header, whole && uint64(len(data)) >= header.size && (sound || len(runs) > 0), nil
 }
 
 // saltOf returns the salt with which the header of a segment's first record would be sound. It runs

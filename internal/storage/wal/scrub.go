@@ -12,7 +12,7 @@ import (
 // the last one too. Unlike the other methods, it may be called from any goroutine at any time.
 func (l *Log) Scrub(reader disk.FS) error {
 	for _, d := range l.dirs {
-		for _, seg := range d.listed() {
+		for _, seg := range append(d.listed(), d.stock.listed()...) {
 			if err := d.scrub(reader, seg); err != nil {
 				return err
 			}
@@ -27,12 +27,22 @@ func (l *logDir) listed() []segment {
 	return slices.Clone(l.segments)
 }
 
+// listed returns the spare, if there is one. Damage to its header would stop the next start.
+func (s *stock) listed() []segment {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ready == nil {
+		return nil
+	}
+	return []segment{{segmentHeader: s.ready.header, end: segmentHeaderBytes}}
+}
+
 func (l *logDir) scrub(reader disk.FS, seg segment) error {
 	path := l.path(seg.number)
 	data, err := disk.ReadFile(reader, path)
 	switch {
 	case l.listed()[0].number > seg.number:
-		return nil // cut meanwhile
+		return nil // retired meanwhile, and perhaps in use again
 	case errors.Is(err, fs.ErrNotExist):
 		return disk.Damaged(path, "the segment is missing")
 	case err != nil:

@@ -137,13 +137,15 @@ func (l *Log) Entries(from raftlog.Index) ([]*raftpb.Entry, error) {
 		return nil, ErrNotHeld
 	}
 	entries, err := s.read(from)
-	if errors.Is(err, fs.ErrNotExist) {
-		if now, found := l.stretches.find(from); !found || now.dir != s.dir || now.segment != s.segment {
-			return nil, ErrNotHeld
-		}
+	if err == nil {
+		return entries, nil
+	}
+	if now, found := l.stretches.find(from); !found || now.dir != s.dir || now.segment != s.segment {
+		return nil, ErrNotHeld // the segment has been retired meanwhile, and removed or written over
+	} else if errors.Is(err, fs.ErrNotExist) {
 		return nil, disk.Damaged(s.dir.path(s.segment), "the segment is missing")
 	}
-	return entries, err
+	return nil, err
 }
 
 func (s stretch) read(from raftlog.Index) (entries []*raftpb.Entry, _ error) {

@@ -1,0 +1,7 @@
+//go:build !linux
+
+package trickle
+
+import "os"
+
+func send(*os.File, int64) error { return nil }

@@ -1,0 +1,257 @@
+package wal
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+
+	"github.com/plinthdb/plinth/internal/host/trickle"
+	"github.com/plinthdb/plinth/internal/host/wake"
+	"github.com/plinthdb/plinth/internal/storage/disk"
+)
+
+const (
+	// retiredMax bounds the segments that wait to be used again. The log gives up several at each cut.
+	retiredMax = 4
+	// A disk with room for fewer segments than this gets none ahead of need, and keeps none for later.
+	roomySegments = 6
+)
+
+// A stock makes a directory's segments and disposes of them, which is all the work that needs the
+// file system's journal. Whoever calls tend keeps one spare ready, so that the writer only has to
+// take it. A writer that finds none makes it, or has the one under way finished without its zeros.
+//
+// A spare is a retired segment under a new number and salt, or else a new file that is filled with
+// zeros. It is part of the log before it takes a record: durable, and marked as the newest.
+type stock struct {
+	place
+	chores wake.Bell // rung when tend may have something to do
+	hurry  atomic.Bool
+
+	working chan struct{} // holds a token while a segment is made
+	newest  uint64        // the marked segment; it belongs to the holder of the token
+
+	mu      sync.Mutex // never held over a call to a disk
+	ready   *spare
+	retired []segment // no longer read or written
+	started bool      // this run has made a segment; until then recovery needs the retired ones too
+	err     error     // the first; after a failed sync, one that succeeds proves nothing
+}
+
+// A spare is an open segment that has no records.
+type spare struct {
+	file   vfs.File
+	header segmentHeader
+}
+
+func newStock(p place) stock {
+	return stock{place: p, chores: wake.NewBell(), working: make(chan struct{}, 1)}
+}
+
+// first makes the segment with which a run begins. Every record before firstSeq must be durable.
+func (s *stock) first(firstSeq uint64) (spare, error) {
+	s.working <- struct{}{}
+	defer func() { <-s.working }()
+	made, err := s.create(firstSeq, min(s.segmentBytes, firstSegmentBytes))
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.started = err == nil
+	s.chores.Ring()
+	return made, err
+}
+
+// take returns the next segment.
+func (s *stock) take() (spare, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ready == nil {
+		s.mu.Unlock()
+		s.hurry.Store(true)
+		s.prepare()
+		s.hurry.Store(false)
+		s.mu.Lock()
+	}
+	if s.err != nil {
+		return spare{}, s.err
+	}
+	taken := *s.ready
+	s.ready = nil
+	s.chores.Ring()
+	return taken, nil
+}
+
+// retire takes a segment that the log no longer needs.
+func (s *stock) retire(old segment) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.retired = append(s.retired, old)
+	s.chores.Ring()
+}
+
+func (s *stock) reusable(old segment) bool { return old.size == uint64(s.segmentBytes) }
+
+// tend does one chore, and reports whether there was one. An error comes from the next take.
+func (s *stock) tend() (worked bool) {
+	usage, err := s.fs.GetDiskUsage(s.dir)
+	roomy := err != nil || usage.AvailBytes >= roomySegments*uint64(s.segmentBytes)
+	s.mu.Lock()
+	idle := !s.started || s.err != nil
+	wanted := s.ready == nil && (roomy || slices.ContainsFunc(s.retired, s.reusable))
+	s.mu.Unlock()
+	switch {
+	case idle:
+		return false
+	case wanted:
+		s.prepare()
+		return true
+	case roomy:
+		return s.removeOne(retiredMax)
+	default:
+		return s.removeOne(0)
+	}
+}
+
+// removeOne removes a retired segment that is of no use, or else one of more than keep.
+func (s *stock) removeOne(keep int) (removed bool) {
+	old, found := s.pick(func(old segment) bool { return !s.reusable(old) || len(s.retired) > keep })
+	if !found {
+		return false
+	}
+	if err := s.fs.Remove(s.path(old.number)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.err = cmp.Or(s.err, err)
+	}
+	return true
+}
+
+// pick takes the oldest retired segment that fits. It calls fits with mu held.
+func (s *stock) pick(fits func(segment) bool) (_ segment, found bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	i := slices.IndexFunc(s.retired, fits)
+	if i < 0 || !s.started || s.err != nil {
+		return segment{}, false
+	}
+	old := s.retired[i]
+	s.retired = slices.Delete(s.retired, i, i+1)
+	return old, true
+}
+
+// prepare returns once there is a spare, or an error.
+func (s *stock) prepare() {
+	s.working <- struct{}{}
+	defer func() { <-s.working }()
+	s.mu.Lock()
+	settled := s.ready != nil || s.err != nil
+	s.mu.Unlock()
+	if settled {
+		return
+	}
+	var made spare
+	err := fs.ErrNotExist
+	if old, found := s.pick(s.reusable); found {
+		made, err = s.reuse(old)
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		made, err = s.create(0, s.segmentBytes)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.err = cmp.Or(s.err, err); err == nil {
+		s.ready = &made
+	}
+}
+
+func (s *stock) nextHeader(salt uint32, firstSeq uint64, size int) segmentHeader {
+	return segmentHeader{salt: salt, log: s.log, place: s.number, number: s.newest + 1, firstSeq: firstSeq, size: uint64(size)}
+}
+
+// create gives a new file its whole size at once, so that no record meets a full disk or changes the
+// size, and so that a shorter file is known to be damaged.
+func (s *stock) create(firstSeq uint64, size int) (spare, error) {
+	header := s.nextHeader(rand.Uint32(), firstSeq, size)
+	file, err := s.fs.Create(s.path(header.number), vfs.WriteCategoryUnspecified)
+	if err != nil {
+		return spare{}, err
+	}
+	_ = file.Preallocate(0, int64(size)) // not every file system can
+	return s.finish(spare{file, header}, 0)
+}
+
+// reuse leaves the old records in the file. None can pass for a new one, since the checksum of
+// a record's header differs with the salt, and the file never gets the same salt twice.
+func (s *stock) reuse(old segment) (spare, error) {
+	header := s.nextHeader(old.salt+1, 0, s.segmentBytes)
+	// The new name must be durable first: under the old one, the new header would be damage.
+	if err := disk.Rename(s.fs, s.path(old.number), s.path(header.number)); err != nil {
+		return spare{}, err
+	}
+	file, err := s.fs.OpenReadWrite(s.path(header.number), vfs.WriteCategoryUnspecified)
+	if err != nil {
+		return spare{}, err
+	}
+	return s.finish(spare{file, header}, old.end)
+}
+
+// finish makes a file part of the log. Its blocks up to written are known to have been written.
+func (s *stock) finish(made spare, written int) (spare, error) {
+	if s.blockBytes() == disk.BlockBytes {
+		disk.BypassCache(made.file)
+	}
+	err := s.fill(made, written)
+	if err == nil {
+		err = errors.Join(made.file.Sync(), disk.SyncDir(s.fs, s.dir))
+	}
+	if err == nil {
+		err = s.markHead(made.header.number)
+	}
+	if err != nil {
+		return spare{}, errors.Join(fmt.Errorf("create %s: %w", s.path(made.header.number), err), made.file.Close())
+	}
+	s.newest = made.header.number
+	return made, nil
+}
+
+// fill writes the header, and zeros from an offset on. In a hurry it writes only the last block,
+// which gives the file its size.
+func (s *stock) fill(made spare, from int) error {
+	size := s.wholeBlocks(int(made.header.size))
+	zeros := disk.AlignedBytes(min(size, trickle.StepBytes))
+	for at := s.wholeBlocks(from); at < size; at += len(zeros) {
+		if s.hurry.Load() {
+			at = size - s.blockBytes()
+		}
+		n, err := made.file.WriteAt(zeros[:min(len(zeros), size-at)], int64(at))
+		if err == nil {
+			_, err = made.file.SyncTo(int64(at + n)) // or the page cache would hand the disk all of it at once
+		}
+		if err != nil {
+			return err
+		}
+	}
+	copy(zeros, made.header.encode())
+	_, err := made.file.WriteAt(zeros[:s.wholeBlocks(segmentHeaderBytes)], 0)
+	return err
+}
+
+// close removes the retired segments. The spare stays, since it is marked as the newest.
+func (s *stock) close() error {
+	for s.removeOne(0) {
+	}
+	s.mu.Lock()
+	ready, err := s.ready, s.err
+	s.ready = nil
+	s.mu.Unlock()
+	if ready == nil {
+		return err
+	}
+	return errors.Join(err, ready.file.Close())
+}

@@ -1,0 +1,41 @@
+package wal
+
+import (
+	"context"
+	"sync"
+)
+
+// Tend does one chore in each directory, if there is one: it makes a segment ahead of need, or removes
+// a retired one. A log that nobody tends makes each segment while a record waits, and removes none before Close.
+// Any goroutine may call it, but not beside Close. An error comes from a later Append.
+func (l *Log) Tend() {
+	for _, d := range l.dirs {
+		d.stock.tend()
+	}
+}
+
+// TendInBackground does the chores as they come up, until Close. Each directory gets a goroutine
+// of its own, so that one does not wait for the other's disk.
+func (l *Log) TendInBackground() {
+	ctx, stop := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	for _, d := range l.dirs {
+		running.Go(func() {
+			for ctx.Err() == nil {
+				if !d.stock.tend() {
+					select {
+					case <-d.stock.chores:
+					case <-ctx.Done():
+					}
+				}
+			}
+		})
+	}
+	l.stopTending = func() {
+		stop()
+		for _, d := range l.dirs {
+			d.stock.hurry.Store(true)
+		}
+		running.Wait()
+	}
+}
