@@ -84,6 +84,7 @@ type Uploader struct {
 
 	// These are SaveChanges' own.
 	head     archive.Header // of the last object known to be in the backup
+	gapAfter archive.Point  // the last gap that has been reported
 	term     raftlog.Term
 	lookedAt time.Time
 
@@ -220,14 +221,18 @@ func (u *Uploader) bridge(ctx context.Context, now time.Time) error {
 	h := u.next(archive.Bridge)
 	bytes, err := u.saveState(ctx, &h, h.After.Index+1, now)
 	if errors.Is(err, errCompacted) {
+		// It is told first: the object below may be stored though its answer is lost, and then nobody meets the gap again.
+		if u.gapAfter != h.After {
+			u.gapAfter = h.After
+			u.Counts.Gaps.Add(1)
+			u.Logger.Error("the backup has a gap, since history was compacted before it could be saved; taking a new base", "after-revision", h.After.Rev)
+		}
 		first, err := u.beginRun(ctx, h.Timeline, h.After.Time, now)
 		if err != nil {
 			return err
 		}
 		u.baseWantedSince.CompareAndSwap(0, int64(archive.MillisOf(now)))
 		u.goOnFrom(first)
-		u.Counts.Gaps.Add(1)
-		u.Logger.Error("the backup has a gap, since history was compacted before it could be saved; taking a new base", "after-revision", h.After.Rev)
 		return nil
 	} else if err == nil {
 		u.wrote(h, bytes)

@@ -29,7 +29,10 @@ type cluster struct {
 	members  []*member
 	leader   *member // nil for one that saves nothing
 	readOnly bool
-	stall    func() // called once, within the next put
+	// answersLost has a put fail though the object is stored.
+	answersLost bool
+	compacted   keyspace.Revision
+	stall       func() // called once, within the next put
 }
 
 type member struct {
@@ -52,7 +55,9 @@ func (m *member) Leading() raftlog.Term {
 
 func (m *member) StoredRows(keyspace.Revision) schema.Rows {
 	return func(yield func(schema.Row, error) bool) {
-		for _, row := range (raftlog.Position{Index: m.c.at.Index, Term: 1}).Rows() {
+		compaction := schema.Row{Bucket: schema.BucketMeta, Key: []byte(schema.MetaScheduledCompact), Value: keyspace.RevisionKey{Rev: m.c.compacted}.Append(nil)}
+		position := raftlog.Position{Index: m.c.at.Index, Term: 1}.Rows()
+		for _, row := range append(position[:], compaction) {
 			if !yield(row, nil) {
 				return
 			}
@@ -92,7 +97,10 @@ func (c *cluster) Put(ctx context.Context, name string, body io.Reader) error {
 	if c.readOnly {
 		return errReadOnly
 	}
-	return c.Memory.Put(ctx, name, body)
+	if err := c.Memory.Put(ctx, name, body); err != nil || !c.answersLost {
+		return err
+	}
+	return errReadOnly
 }
 
 func (c *cluster) run(seconds int) {
@@ -255,6 +263,21 @@ func TestRemovedObjectsAreReportedAndReplaced(t *testing.T) {
 		if c.expect(1); c.leader.Counts.Gaps.Load() != 1 {
 			t.Fatalf("%d gaps are reported", c.leader.Counts.Gaps.Load())
 		}
+	}
+}
+
+func TestGapIsReportedOnceThoughAnswersAreLost(t *testing.T) {
+	c := newCluster(t, 1)
+	c.run(5)
+	c.readOnly = true
+	c.run(5)
+	c.leader.Journal.lose(c.at)
+	c.compacted, c.readOnly, c.answersLost = c.at.Rev, false, true
+	c.run(10)
+	c.answersLost = false
+	c.run(10)
+	if _, gaps := c.expect(1).Stretches(); len(gaps) != 1 || c.leader.Counts.Gaps.Load() != 1 {
+		t.Fatalf("%d gaps are reported, and the backup has %v", c.leader.Counts.Gaps.Load(), gaps)
 	}
 }
 
