@@ -81,7 +81,7 @@ func (s *Server) backupWarnings() []string {
 
 // checkNoBackup keeps a member that has lost its disk from founding an empty cluster beside its backup.
 // The destination is read before the peers are asked. So if it holds what other founders have saved, they answer.
-func (s *Server) checkNoBackup(ctx context.Context, self membership.Member, cluster membership.ID, otherURLs []string) error {
+func (s *Server) checkNoBackup(ctx context.Context, self membership.Member, founders []membership.Member, otherURLs []string) error {
 	for s.backup != nil {
 		timelines, err := s.backup.Archive.TimelineIDs(ctx)
 		if err == nil && len(timelines) == 0 {
@@ -89,7 +89,7 @@ func (s *Server) checkNoBackup(ctx context.Context, self membership.Member, clus
 		}
 		views, _ := s.askMembers(ctx, otherURLs, s.config.Cluster.ElectionTimeout)
 		for _, view := range views {
-			if couldFound(cluster, view) {
+			if couldFound(membership.ClusterID(founders), view) || sharesFounder(founders, view) {
 				return nil
 			}
 		}

@@ -106,12 +106,19 @@ func (s *Server) askMembers(ctx context.Context, urls []string, timeout time.Dur
 // Silence proves nothing, so the same is checked again whenever a peer is met.
 func (s *Server) found(ctx context.Context, dir *datadir.Dir, self membership.Member, founders []membership.Member, otherURLs []string) error {
 	clusterID := membership.ClusterID(founders)
-	if err := s.checkNoBackup(ctx, self, clusterID, otherURLs); err != nil {
+	if err := s.checkNoBackup(ctx, self, founders, otherURLs); err != nil {
 		return err
 	}
 	views, _ := s.askMembers(ctx, otherURLs, s.config.Cluster.ElectionTimeout) // in a new cluster the others may not be up
 	for _, view := range views {
-		if err := s.checkNeverStarted(self, clusterID, view); err != nil && couldFound(clusterID, view) {
+		cluster := clusterID
+		if !couldFound(clusterID, view) {
+			if !sharesFounder(founders, view) {
+				continue
+			}
+			cluster = view.Cluster
+		}
+		if err := s.checkNeverStarted(self, cluster, view); err != nil {
 			return err
 		}
 	}
@@ -132,6 +139,16 @@ func (s *Server) mayHaveLostPeers() bool { return s.config.Cluster.InitialGiven 
 // couldFound reports whether a peer's cluster is the one with this founding ID, or has been restored with the same flags.
 func couldFound(cluster membership.ID, view peer.View) bool {
 	return view.Cluster == cluster || view.Cluster == membership.RestoredClusterID(cluster, view.History)
+}
+
+// sharesFounder reports whether a peer's cluster was founded with the same token, if not with the same
+// members. A founder's ID comes from its address and the token, and many tools rewrite --initial-cluster as members change.
+func sharesFounder(founders []membership.Member, view peer.View) bool {
+	return slices.ContainsFunc(view.Members, func(m membership.Member) bool {
+		return slices.ContainsFunc(founders, func(founder membership.Member) bool {
+			return founder.ID == m.ID || slices.ContainsFunc(m.Succeeds.Former, func(f membership.Former) bool { return f.ID == founder.ID })
+		})
+	})
 }
 
 // checkNeverStarted refuses a member with no files if a peer has a member at its address that has run.

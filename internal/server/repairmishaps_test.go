@@ -209,3 +209,22 @@ func TestLedgerOfEarlierFilesMovesNothingAside(t *testing.T) {
 	m.start()
 	m.expect(`Range key:"k"`, "count:1")
 }
+
+func TestEmptiedMemberWhoseListOfPeersHasBeenRewritten(t *testing.T) {
+	for _, backup := range []bool{false, true} {
+		t.Run(fmt.Sprint("backup=", backup), func(t *testing.T) {
+			var flags []string
+			if backup {
+				flags = []string{"--backup-url=file://" + t.TempDir()}
+			}
+			all, _, followers := startThree(t, flags...)
+			m, other := followers[0], followers[1]
+			m.await(`Put key:"k" value:"v"`, "header")
+			m.stop()
+			m.empty()
+			m.flag("--initial-cluster", m.name+"="+m.peerURL+","+other.name+"="+other.peerURL)
+			m.startAndRepair()
+			expectSameData(all)
+		})
+	}
+}

@@ -13,7 +13,7 @@ import (
 var (
 	ErrOtherHistory = errors.New("the peer is of another history: one of the two is from before a restore, or they were restored from different backups. " +
 		"Restore the same backup on every member, or remove the odd one and add it again with an empty data directory")
-	ErrPeerUnfit = errors.New("the peer's data directory has been emptied, set back or copied: remove that member, and add it again with an empty one")
+	ErrPeerUnfit = errors.New("the peer's data directory has been emptied, set back or copied; unless it repairs itself, remove that member, and add it again with an empty one")
 )
 
 // A Directory is what a data directory was given when it was made.

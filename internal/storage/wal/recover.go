@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"math"
+	"syscall"
 
 	"go.etcd.io/raft/v3/raftpb"
 
@@ -101,7 +102,9 @@ func (l *logDir) read(found *finding, settle bool) error {
 	l.stock.newest = marked // with no mark, no segment is complete
 	for _, number := range numbers {
 		data, err := disk.ReadFile(disk.Uncached(l.fs), l.path(number))
-		if err != nil {
+		if errors.Is(err, syscall.EIO) {
+			return disk.Damaged(l.path(number), "%v", err)
+		} else if err != nil {
 			return err
 		}
 		if number > marked {

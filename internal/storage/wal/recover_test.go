@@ -4,9 +4,11 @@ import (
 	"errors"
 	"hash/crc32"
 	"slices"
+	"syscall"
 	"testing"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
+	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
 
 	"github.com/plinthdb/plinth/internal/format/fuzztest"
 	"github.com/plinthdb/plinth/internal/format/raftlog"
@@ -101,6 +103,20 @@ func TestDeletedOrShortenedFileIsNoticed(t *testing.T) {
 		must(t, fs.Remove(path))
 		_, _, err := Open(w.on(fs))
 		refused(t, err, "missing", "restore a snapshot")
+	}
+}
+
+func TestSegmentThatTheDiskCannotReadIsDamaged(t *testing.T) {
+	w := newWriter(t, 1, "", 512)
+	w.seal()
+	w.fs.Hook(func(op errorfs.Op) error {
+		if op.Kind == errorfs.OpFileRead {
+			return syscall.EIO
+		}
+		return nil
+	})
+	if _, err := Read(w.o); !errors.Is(err, disk.ErrDamaged) {
+		t.Fatalf("got %v", err)
 	}
 }
 
