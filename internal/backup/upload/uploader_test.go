@@ -271,7 +271,7 @@ func TestGapIsReportedOnceThoughAnswersAreLost(t *testing.T) {
 	c.run(5)
 	c.readOnly = true
 	c.run(5)
-	c.leader.Journal.lose(c.at)
+	c.leader.restart()
 	c.compacted, c.readOnly, c.answersLost = c.at.Rev, false, true
 	c.run(10)
 	c.answersLost = false
