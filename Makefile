@@ -15,7 +15,7 @@ BUILT  := $(if $(PLINTH_BIN),,build)
 PEERS  := test/scripts/peers
 E2E    := PLINTH_BIN=$(SERVER) $(GO) test -C test -count=1 -timeout=30m
 
-.PHONY: build test lint vet race soak planted fuzz cluster compare failover kube migration apiserver patroni npm hardship outages backup repair bench growth large envtest robustness alerts dist image
+.PHONY: build test lint vet race soak planted fuzz cluster compare failover kube kubeadm migration apiserver patroni npm hardship outages backup repair bench growth large envtest robustness alerts dist image
 
 build:
 	CGO_ENABLED=0 $(GO) build -o bin/plinth ./cmd/plinth
@@ -51,6 +51,11 @@ compare kube migration hardship outages backup repair: $(BUILT)
 
 failover: $(BUILT)
 	$(E2E) ./checked ./failover $(ARGS)
+
+# The summary goes through a file, so that it comes after go test's own last line.
+kubeadm:
+	@summary=$$(mktemp); $(GO) test -C test ./kubeadm -count=1 -timeout=3h -v -summary=$$summary $(ARGS); \
+	status=$$?; cat $$summary; rm $$summary; exit $$status
 
 apiserver patroni npm: $(BUILT)
 	test/suites/$@ $(SERVER) $(ARGS)
