@@ -38,14 +38,13 @@ func (g *guest) imageSettings() string { return g.manual("kubernetes.md", "Start
 
 func upgrade(g *guest) string {
 	_, settings, _ := strings.Cut(g.imageSettings(), "local:\n")
+	// Without setsid, kubectl would wait for the terminal that carries the agent's commands.
 	g.run(writeFile("image.yaml", settings), `sed -i 's/^/    /' image.yaml`,
-		editor(`/^ +local:$/r /root/image.yaml`), g.manual("migrating.md", "kubeadm upgrade", 1))
-	// Only kubeadm's rewriting of the manifest takes this label out again.
-	g.run(`sed -i 's/^    tier: .*/&\n    stale: "yes"/' /etc/kubernetes/manifests/etcd.yaml`)
-	g.await(`[ -n "$(crictl pods -q --state ready --label stale=yes)" ]`)
-	g.awaitServer(onPlinth)
+		editor(`/^ +local:$/r /root/image.yaml`), "setsid --wait "+g.manual("migrating.md", "kubeadm upgrade", 1))
+	// Only kubeadm's rewriting of the manifest takes this comment out again.
+	g.run(`echo '# stale' >>/etc/kubernetes/manifests/etcd.yaml`)
 	g.t.Log(g.run(`kubeadm upgrade apply "$(kubeadm version -o short)"` + upgradeFlags))
-	g.expect("0", "grep -c stale: /etc/kubernetes/manifests/etcd.yaml || true")
+	g.expect("0", "grep -c stale /etc/kubernetes/manifests/etcd.yaml || true")
 	g.checkCluster(onPlinth)
 	return "kubeadm upgrade kept it"
 }

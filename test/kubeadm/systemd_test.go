@@ -18,9 +18,12 @@ func debianPackage(g *guest) string {
 	// No wait comes first, since systemctl must return only once the member serves.
 	g.run(withTLS, "etcdctl put greeting hello")
 	g.expect("plinth", "ps -o user= -p $("+mainPID+")")
-	for _, port := range []string{"2379 --cacert ca.crt", "2380 --cacert peer-ca.crt"} {
-		g.run(`refusal=$(curl -sS -m 20 --request-target /version https://127.0.0.1:`+port+` 2>&1) && exit 1`,
-			`echo "$refusal"`, `grep -q 'certificate required' <<<"$refusal"`)
+	for _, port := range []struct{ call, certificate string }{
+		{"https://127.0.0.1:2379/version --cacert ca.crt", "--cert root.crt --key root.key"},
+		{"https://127.0.0.1:2380/version --cacert peer-ca.crt", "--cert b-peer.crt --key b-peer.key"},
+	} {
+		g.run("curl -fsS " + port.call + " " + port.certificate)
+		g.expect("refused", "curl -fsS "+port.call+" || echo refused")
 	}
 
 	killed := g.run(mainPID)
