@@ -43,7 +43,7 @@ func upgrade(g *guest) string {
 		editor(`/^ +local:$/r /root/image.yaml`), "setsid --wait "+g.manual("migrating.md", "kubeadm upgrade", 1))
 	// Only kubeadm's rewriting of the manifest takes this comment out again.
 	g.run(`echo '# stale' >>/etc/kubernetes/manifests/etcd.yaml`)
-	g.t.Log(g.run(`kubeadm upgrade apply "$(kubeadm version -o short)"` + upgradeFlags))
+	g.t.Log(g.run(`kubeadm upgrade apply "$(kubeadm version -o short)" --patches /etc/kubernetes/patches` + upgradeFlags))
 	g.expect("0", "grep -c stale /etc/kubernetes/manifests/etcd.yaml || true")
 	g.checkCluster(onPlinth)
 	return "kubeadm upgrade kept it"

@@ -37,9 +37,9 @@ var steps = []step{
 	{"restore", restore},
 	{"power", cutPower},
 	{"back", backToEtcd},
-	{"init-plinth", initOnPlinth},
 	{"package", debianPackage},
 	{"unit", etcdsUnit},
+	{"init-plinth", initOnPlinth},
 }
 
 func TestManual(t *testing.T) {

@@ -12,18 +12,19 @@ const (
 	// Only Plinth has metrics of this name.
 	whichServer = `metrics=$(curl -fsS -m 20 http://127.0.0.1:2381/metrics)
 		if grep -q ^plinth_ <<<"$metrics"; then echo Plinth; else echo etcd; fi`
-	podStopped = `running=$(crictl ps -q --name etcd); [ -z "$running" ]`
+	longTimeouts = "export ETCDCTL_DIAL_TIMEOUT=1m ETCDCTL_COMMAND_TIMEOUT=2m"
+	podStopped   = `running=$(crictl ps -q --name etcd); [ -z "$running" ]`
 )
 
 // storeVariables are those that point etcdctl and plinth at the node's member.
 func (g *guest) storeVariables() string {
-	return g.manual("kubernetes.md", "Reach the store from a node", 1)
+	return g.manual("kubernetes.md", "Reach the store from a node", 1) + "\n" + longTimeouts
 }
 
 // initCluster runs kubeadm init, with more settings for its ClusterConfiguration, and starts the workload.
 // It returns how often the controller manager was restarted until then, and logs why.
 func (g *guest) initCluster(server, settings string) string {
-	g.run(writeFile("settings.yaml", settings),
+	g.run(writeFile("settings.yaml", settings), "mkdir -p /etc/kubernetes", "cp -r testdata/patches /etc/kubernetes/",
 		`sed "s/KUBERNETES_VERSION/$(kubeadm version -o short)/" testdata/init.yaml >kubeadm.yaml`,
 		`sed -E '/^(kind|apiVersion):/d' settings.yaml >>kubeadm.yaml`,
 		g.manual("kubernetes.md", "Start a new cluster", 2))
@@ -47,7 +48,7 @@ func (g *guest) controllerRestarts() int {
 // removeCluster leaves the guest as kubeadm found it, but for the images.
 func (g *guest) removeCluster() {
 	g.run(`systemctl stop kubelet`, `crictl rmp --all --force`, `kubeadm reset --force --skip-phases=preflight,remove-etcd-member`,
-		`rm -rf /var/lib/etcd /var/lib/etcd.plinth /var/log/pods/* /var/log/kept/*`)
+		`rm -rf /var/lib/etcd /var/lib/etcd.plinth /etc/kubernetes/patches /var/log/pods/* /var/log/kept/*`)
 }
 
 func (g *guest) deploy(namespace string) {
@@ -83,7 +84,7 @@ func (g *guest) checkCluster(server string) {
 // They ask the store, since the API server's cache could hide a loss.
 func (g *guest) sumOfBulk() string {
 	return g.storeVariables() + `
-		for kind in configmaps secrets; do etcdctl get --prefix /registry/$kind/bulk/object- -w json --command-timeout=2m; done |
+		for kind in configmaps secrets; do etcdctl get --prefix /registry/$kind/bulk/object- -w json; done |
 			grep -o '"kvs":.*' | sha256sum`
 }
 

@@ -2,7 +2,7 @@ package kubeadm
 
 const (
 	mainPID = "systemctl show --value -p MainPID plinth"
-	withTLS = "export ETCDCTL_ENDPOINTS=https://127.0.0.1:2379 ETCDCTL_CACERT=ca.crt ETCDCTL_CERT=root.crt ETCDCTL_KEY=root.key"
+	withTLS = "export ETCDCTL_ENDPOINTS=https://127.0.0.1:2379 ETCDCTL_CACERT=ca.crt ETCDCTL_CERT=root.crt ETCDCTL_KEY=root.key\n" + longTimeouts
 )
 
 func debianPackage(g *guest) string {
@@ -46,17 +46,18 @@ func debianPackage(g *guest) string {
 
 func etcdsUnit(g *guest) string {
 	g.run(g.manualLine("install.md", "Debian package", "dpkg -i"),
-		"useradd --system etcd", "install -d -o etcd -g etcd -m 700 /var/lib/etcd", "rm /root/back.db",
+		"useradd --system etcd", "install -d -o etcd -g etcd -m 700 /var/lib/etcd", "rm /root/back.db", longTimeouts,
 		"cp testdata/etcd.service /etc/systemd/system/", "systemctl start etcd", "etcdctl put first etcd")
 	g.expect(onEtcd, whichServer)
 
-	g.run(g.manual("migrating.md", "systemd", 1), "etcdctl put second Plinth")
+	g.run(g.manual("migrating.md", "systemd", 1), longTimeouts, "etcdctl put second Plinth")
 	g.expect(onPlinth, whichServer)
 
 	// The manual says to follow the steps for one node, without the manifests.
 	g.run(writeFile("back.sh", g.manual("migrating.md", "Back to etcd on one node", 2)),
 		"systemctl stop etcd", "source <(grep -v manifests back.sh)", g.manual("migrating.md", "Back to etcd under systemd", 1))
 	g.expect(onEtcd, whichServer)
-	g.expect("etcd\nPlinth", "etcdctl get --print-value-only --from-key a")
+	g.expect("etcd\nPlinth", longTimeouts, "etcdctl get --print-value-only --from-key a")
+	g.run("systemctl stop etcd")
 	return "etcd's unit moved to Plinth and back"
 }

@@ -5,6 +5,7 @@ localAPIEndpoint: {advertiseAddress: 10.0.0.1}
 nodeRegistration:
   ignorePreflightErrors: [all]
   taints: []
+patches: {directory: /etc/kubernetes/patches}
 skipPhases: [addon]
 timeouts: {controlPlaneComponentHealthCheck: 15m, kubernetesAPICall: 5m}
 ---
