@@ -82,6 +82,11 @@ func (m *Monitor) Create(path string, category vfs.DiskWriteCategory) (vfs.File,
 	return m.open("create", path, func() (vfs.File, error) { return m.FS.Create(path, category) })
 }
 
+// OpenReadWrite implements FS.
+func (m *Monitor) OpenReadWrite(path string, category vfs.DiskWriteCategory, options ...vfs.OpenOption) (vfs.File, error) {
+	return m.open("open", path, func() (vfs.File, error) { return m.FS.OpenReadWrite(path, category, options...) })
+}
+
 // OpenDir implements FS.
 func (m *Monitor) OpenDir(path string) (vfs.File, error) {
 	return m.open("open", path, func() (vfs.File, error) { return m.FS.OpenDir(path) })

@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"math"
+	"slices"
 	"syscall"
 
 	"go.etcd.io/raft/v3/raftpb"
@@ -100,24 +102,30 @@ func (l *logDir) read(found *finding, settle bool) error {
 		return fmt.Errorf("read the log: %w", err)
 	}
 	l.stock.newest = marked // with no mark, no segment is complete
+
+	opening, damage := map[uint64]uint64{}, map[uint64]error{} // by segment
 	for _, number := range numbers {
-		data, err := disk.ReadFile(disk.Uncached(l.fs), l.path(number))
-		if errors.Is(err, syscall.EIO) {
-			return disk.Damaged(l.path(number), "%v", err)
+		if seq, err := l.readFile(number, marked, found); errors.Is(err, disk.ErrDamaged) {
+			damage[number] = err
 		} else if err != nil {
 			return err
+		} else if seq != 0 {
+			opening[number] = seq
 		}
-		if number > marked {
-			// A crash cut its making short, so it holds no record of its own; or else the mark is wrong.
-			header, _ := parseSegmentHeader(data)
-			if _, _, used := payloadAt(data, header.salt, segmentHeaderBytes); used && header.number == number {
-				return disk.Damaged(l.path(number), "the segment is newer than the file %sN beside it says, or that file is missing", headPrefix)
-			}
-			continue
+	}
+	// Retired segments may stay for long, and nothing scrubs them. Damage to one loses nothing, and
+	// a later segment that opens at or before the first needed record proves that it was retired.
+	var neededFrom uint64
+	for number, seq := range opening {
+		if seq <= found.last.keepFrom {
+			neededFrom = max(neededFrom, number)
 		}
-		if err := l.readSegment(number, data, found); err != nil {
-			return err
+	}
+	for _, number := range slices.Sorted(maps.Keys(damage)) {
+		if number > neededFrom {
+			return damage[number]
 		}
+		l.stock.retire(segment{segmentHeader: segmentHeader{number: number}}) // without a size, it is never reused
 	}
 	if missing := missingAfter(l.head(), marked, numbers); missing != 0 {
 		return disk.Damaged(l.path(missing), "a segment at the end of the log is missing")
@@ -126,6 +134,28 @@ func (l *logDir) read(found *finding, settle bool) error {
 		return l.settle()
 	}
 	return nil
+}
+
+// readFile reads one segment, and returns the number of its first record, or zero.
+func (l *logDir) readFile(number, marked uint64, found *finding) (opening uint64, _ error) {
+	data, err := disk.ReadFile(disk.Uncached(l.fs), l.path(number))
+	if errors.Is(err, syscall.EIO) {
+		return 0, disk.Damaged(l.path(number), "%v", err)
+	} else if err != nil {
+		return 0, err
+	}
+	header, _ := parseSegmentHeader(data)
+	if seq, _, used := payloadAt(data, header.salt, segmentHeaderBytes); used && header.number == number {
+		opening = seq
+	}
+	switch {
+	case number <= marked:
+		return opening, l.readSegment(number, data, found)
+	case opening != 0:
+		return 0, disk.Damaged(l.path(number), "the segment is newer than the file %sN beside it says, or that file is missing", headPrefix)
+	default:
+		return 0, nil // a crash cut its making short
+	}
 }
 
 func (l *logDir) settle() error {
@@ -171,6 +201,14 @@ func (l *logDir) readSegment(number uint64, data []byte, found *finding) error {
 			found.last = parseFixed(seq, payload)
 		}
 	})
+	rest := data[min(seg.end, len(data)):]
+	if !allZeros(rest) {
+		for later := seg.end + alignment; later < len(data); later += alignment {
+			if _, _, ok := payloadAt(data, header.salt, later); ok {
+				return disk.Damaged(path, "the record at offset %d fails its checksum, and a later one shows that it was synced", seg.end)
+			}
+		}
+	}
 	after := max(seg.lastSeq, max(header.firstSeq, 1)-1)
 	if after == 0 && len(l.segments) > 0 {
 		after = l.segments[len(l.segments)-1].lastSeq
@@ -179,15 +217,6 @@ func (l *logDir) readSegment(number uint64, data []byte, found *finding) error {
 		l.segments = append(l.segments, seg)
 	} else {
 		l.stock.retire(seg)
-	}
-	rest := data[min(seg.end, len(data)):]
-	if allZeros(rest) {
-		return nil
-	}
-	for later := seg.end + alignment; later < len(data); later += alignment {
-		if _, _, ok := payloadAt(data, header.salt, later); ok {
-			return disk.Damaged(path, "the record at offset %d fails its checksum, and a later one shows that it was synced", seg.end)
-		}
 	}
 	// Each write ends in zeros up to a block's edge. Beyond that is what an earlier use has left.
 	if !allZeros(rest[:min(len(rest), recordHeaderBytes)]) {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"syscall"
 	"testing"
+	"testing/synctest"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
@@ -149,4 +150,65 @@ func FuzzSegment(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestDamageMattersOnlyInASegmentThatIsNeeded(t *testing.T) {
+	w := newWriter(t, 1, "", 1<<10)
+	w.fill(30)
+	w.churn(1, w.tend)
+	w.fill(10)
+	w.churn(1, func() {})
+	w.fill(10)
+	w.append(0)
+	d := w.log.dirs[0]
+	if len(d.stock.retired) < 2 {
+		t.Fatalf("only %d segments are retired", len(d.stock.retired))
+	}
+	for _, offset := range []int{20, segmentHeaderBytes + 30} {
+		for _, seg := range d.stock.retired {
+			fs := w.fs.Cut(0, 0)
+			fs.Flip(t, d.path(seg.number), 8*offset)
+			w.recovers(disktest.Crash[promise]{FS: fs, Promised: *w.promise.Load()})
+			if slices.Contains(fs.Files(t, first, ".log"), d.path(seg.number)) {
+				t.Errorf("%s is still there", d.path(seg.number))
+			}
+		}
+		for _, seg := range d.segments[:len(d.segments)-1] {
+			fs := w.fs.Cut(0, 0)
+			fs.Flip(t, d.path(seg.number), 8*offset)
+			_, err := Read(w.on(fs))
+			refused(t, err, d.path(seg.number), "checksum")
+		}
+	}
+}
+
+func TestPowerCutsInARowWithChangingSegmentSizes(t *testing.T) {
+	for seed := range uint64(2) {
+		synctest.Test(t, func(t *testing.T) {
+			w := newWriter(t, seed, []string{"", second}[seed%2], 2<<10)
+			for range 10 {
+				crashes := w.crashes(percents, func() {
+					must(t, w.log.Close())
+					w.o.SegmentBytes = []int{2 << 10, 2 << 10, 3001, 40001}[w.rng.IntN(4)]
+					w.open()
+					for range 6 {
+						w.step()
+						synctest.Wait()
+					}
+					must(t, w.log.Close())
+				})
+				c := crashes[w.rng.IntN(len(crashes))]
+				w.fs, w.o.FS = c.FS, c.FS
+				log, contents, err := Open(w.o)
+				must(t, err)
+				if w.log, w.model = log, c.Promised.writing; !w.matches(contents) {
+					w.model = c.Promised.acked
+				}
+				if !w.matches(contents) {
+					t.Fatalf("seed %d: power cut before %+v: got %+v, want %+v", seed, c.Before, contents.State, w.State)
+				}
+				w.promise.Store(&promise{w.model, w.model})
+			}
+		})
+	}
 }

@@ -40,8 +40,8 @@ func (s *stock) listed() []segment {
 func (l *logDir) scrub(reader disk.FS, seg segment) error {
 	path := l.path(seg.number)
 	data, err := disk.ReadFile(reader, path)
-	switch {
-	case l.listed()[0].number > seg.number:
+	switch begun := l.listed(); {
+	case len(begun) > 0 && begun[0].number > seg.number:
 		return nil // retired meanwhile, and perhaps in use again
 	case errors.Is(err, fs.ErrNotExist):
 		return disk.Damaged(path, "the segment is missing")

@@ -34,6 +34,8 @@ type stock struct {
 	place
 	chores wake.Bell // rung when tend may have something to do
 	hurry  atomic.Bool
+	// growing is set while a new file is made, which may wait for room.
+	growing atomic.Bool
 
 	working chan struct{} // holds a token while a segment is made
 	newest  uint64        // the marked segment; it belongs to the holder of the token
@@ -42,6 +44,7 @@ type stock struct {
 	ready   *spare
 	retired []segment // no longer read or written
 	started bool      // this run has made a segment; until then recovery needs the retired ones too
+	cramped bool      // the last try at a spare found no room, whatever the disk says that it has
 	err     error     // the first; after a failed sync, one that succeeds proves nothing
 }
 
@@ -74,9 +77,10 @@ func (s *stock) take() (spare, error) {
 	if s.ready == nil {
 		s.mu.Unlock()
 		s.hurry.Store(true)
-		s.prepare()
+		err := s.prepare()
 		s.hurry.Store(false)
 		s.mu.Lock()
+		s.err = cmp.Or(s.err, err)
 	}
 	if s.err != nil {
 		return spare{}, s.err
@@ -95,12 +99,21 @@ func (s *stock) retire(old segment) {
 	s.chores.Ring()
 }
 
-func (s *stock) reusable(old segment) bool { return old.size == uint64(s.segmentBytes) }
+// reusable leaves out a file that one large record has made longer than a segment.
+func (s *stock) reusable(old segment) bool {
+	return old.size == uint64(s.segmentBytes) && old.end <= s.segmentBytes
+}
+
+func (s *stock) roomy() bool {
+	usage, err := s.fs.GetDiskUsage(s.dir)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return !s.cramped && (err != nil || usage.AvailBytes >= roomySegments*uint64(s.segmentBytes))
+}
 
 // tend does one chore, and reports whether there was one. An error comes from the next take.
 func (s *stock) tend() (worked bool) {
-	usage, err := s.fs.GetDiskUsage(s.dir)
-	roomy := err != nil || usage.AvailBytes >= roomySegments*uint64(s.segmentBytes)
+	roomy := s.roomy()
 	s.mu.Lock()
 	idle := !s.started || s.err != nil
 	wanted := s.ready == nil && (roomy || slices.ContainsFunc(s.retired, s.reusable))
@@ -109,12 +122,28 @@ func (s *stock) tend() (worked bool) {
 	case idle:
 		return false
 	case wanted:
-		s.prepare()
+		_ = s.prepare() // no record needs the room yet
 		return true
 	case roomy:
 		return s.removeOne(retiredMax)
 	default:
 		return s.removeOne(0)
+	}
+}
+
+// relieve gives up the retired segments if the disk has filled since the last chore. It runs beside
+// tend, which may itself be waiting for their room.
+func (s *stock) relieve() {
+	s.mu.Lock()
+	held := len(s.retired)
+	s.mu.Unlock()
+	switch {
+	case held == 0:
+	case len(s.working) == 0:
+		s.chores.Ring()
+	case s.growing.Load() && s.hurry.Load(), !s.roomy(): // the free space does not show a user's quota
+		for s.removeOne(0) {
+		}
 	}
 }
 
@@ -145,15 +174,15 @@ func (s *stock) pick(fits func(segment) bool) (_ segment, found bool) {
 	return old, true
 }
 
-// prepare returns once there is a spare, or an error.
-func (s *stock) prepare() {
+// prepare returns once there is a spare, or s.err is set, or else with an errNoRoom.
+func (s *stock) prepare() error {
 	s.working <- struct{}{}
 	defer func() { <-s.working }()
 	s.mu.Lock()
 	settled := s.ready != nil || s.err != nil
 	s.mu.Unlock()
 	if settled {
-		return
+		return nil
 	}
 	var made spare
 	err := fs.ErrNotExist
@@ -161,13 +190,31 @@ func (s *stock) prepare() {
 		made, err = s.reuse(old)
 	}
 	if errors.Is(err, fs.ErrNotExist) {
+		s.growing.Store(true)
 		made, err = s.create(0, s.segmentBytes)
+		s.growing.Store(false)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.cramped = errors.Is(err, errNoRoom); s.cramped {
+		return err
+	}
 	if s.err = cmp.Or(s.err, err); err == nil {
 		s.ready = &made
 	}
+	return nil
+}
+
+// errNoRoom means that a disk was found full before the segment was synced or marked, so another try is safe.
+var errNoRoom = errors.New("no room for a segment of the log")
+
+// abandon removes the unmarked segment that a full disk has cut short. It leaves any other error as it is.
+func (s *stock) abandon(header segmentHeader, err error) error {
+	if !disk.IsFull(err) {
+		return err
+	}
+	_ = s.fs.Remove(s.path(header.number)) // or else the next try replaces it
+	return fmt.Errorf("%w: %w", errNoRoom, err)
 }
 
 func (s *stock) nextHeader(salt uint32, firstSeq uint64, size int) segmentHeader {
@@ -180,7 +227,7 @@ func (s *stock) create(firstSeq uint64, size int) (spare, error) {
 	header := s.nextHeader(rand.Uint32(), firstSeq, size)
 	file, err := s.fs.Create(s.path(header.number), vfs.WriteCategoryUnspecified)
 	if err != nil {
-		return spare{}, err
+		return spare{}, s.abandon(header, err)
 	}
 	_ = file.Preallocate(0, int64(size)) // not every file system can
 	return s.finish(spare{file, header}, 0)
@@ -206,7 +253,7 @@ func (s *stock) finish(made spare, written int) (spare, error) {
 	if s.blockBytes() == disk.BlockBytes {
 		disk.BypassCache(made.file)
 	}
-	err := s.fill(made, written)
+	err := s.abandon(made.header, s.fill(made, written))
 	if err == nil {
 		err = errors.Join(made.file.Sync(), disk.SyncDir(s.fs, s.dir))
 	}

@@ -252,3 +252,47 @@ func TestRoomThatTheStockTakesIsBounded(t *testing.T) {
 		}
 	}
 }
+
+func TestScrubOfASpareInADirectoryThatIsJoining(t *testing.T) {
+	w := newWriter(t, 1, "", 1<<10)
+	w.seal()
+	w.o.FailoverDir = second
+	log, _, err := Open(w.o)
+	must(t, errors.Join(err, disk.MakeDir(w.fs, second)))
+	_, err = log.dirs[1].stock.first(log.Records() + 1) // the start has got no further
+	must(t, err)
+	log.Tend()
+	must(t, log.Scrub(w.fs))
+}
+
+func TestSalvageFindsNoDamageAfterAPowerCut(t *testing.T) {
+	for seed := range uint64(3) {
+		w := newWriter(t, seed, "", 2<<10)
+		for _, c := range w.crashes([]int{50}, func() {
+			for i := range 40 {
+				if w.step(); i%10 == 9 { // segments of another size go out of turn
+					w.o.SegmentBytes ^= 1 << 10
+					w.reopenOn(w.fs)
+				}
+			}
+		}) {
+			contents, err := Read(w.on(c.FS))
+			must(t, err)
+			wreck, err := OpenWreck(t.Context(), w.on(c.FS))
+			if must(t, err); len(wreck.Damage) > 0 || wreck.State != contents.State {
+				t.Fatalf("power cut before %+v: state %+v, want %+v; damage %q", c.Before, wreck.State, contents.State, wreck.Damage)
+			}
+			if len(contents.Entries) == 0 {
+				continue
+			}
+			got := model{State: wreck.State}
+			for e, err := range wreck.Entries(raftlog.PositionOf(contents.Entries[0]).Index - 1) {
+				must(t, err)
+				got.entries = append(got.entries, e)
+			}
+			if !got.matches(contents) {
+				t.Fatalf("power cut before %+v: salvage and recovery find different entries", c.Before)
+			}
+		}
+	}
+}

@@ -3,7 +3,11 @@ package wal
 import (
 	"context"
 	"sync"
+	"time"
 )
+
+// relieveEvery is how long retired segments may keep their room on a disk that has filled.
+const relieveEvery = time.Second
 
 // Tend does one chore in each directory, if there is one: it makes a segment ahead of need, or removes
 // a retired one. A log that nobody tends makes each segment while a record waits, and removes none before Close.
@@ -14,7 +18,7 @@ func (l *Log) Tend() {
 	}
 }
 
-// TendInBackground does the chores as they come up, until Close. Each directory gets a goroutine
+// TendInBackground does the chores as they come up, until Close. Each directory gets goroutines
 // of its own, so that one does not wait for the other's disk.
 func (l *Log) TendInBackground() {
 	ctx, stop := context.WithCancel(context.Background())
@@ -27,6 +31,16 @@ func (l *Log) TendInBackground() {
 					case <-d.stock.chores:
 					case <-ctx.Done():
 					}
+				}
+			}
+		})
+		running.Go(func() {
+			for {
+				select {
+				case <-time.After(relieveEvery):
+					d.stock.relieve()
+				case <-ctx.Done():
+					return
 				}
 			}
 		})
