@@ -12,7 +12,8 @@ const (
 	// Only Plinth has metrics of this name.
 	whichServer = `metrics=$(curl -fsS -m 20 http://127.0.0.1:2381/metrics)
 		if grep -q ^plinth_ <<<"$metrics"; then echo Plinth; else echo etcd; fi`
-	longTimeouts = "export ETCDCTL_DIAL_TIMEOUT=1m ETCDCTL_COMMAND_TIMEOUT=2m"
+	// The guest can be too slow for the default of five seconds.
+	longTimeouts = `etcdctl() { command etcdctl --dial-timeout=1m --command-timeout=2m "$@"; }`
 	podStopped   = `running=$(crictl ps -q --name etcd); [ -z "$running" ]`
 )
 
@@ -76,7 +77,10 @@ func (g *guest) checkCluster(server string) {
 	g.t.Helper()
 	g.awaitServer(server)
 	g.expect(g.run("cat bulk.sum"), g.sumOfBulk())
+	// The runtime is asked too, since a stale cache in the API server would report the last rollout as this one.
+	old := g.run("crictl ps -q --name web")
 	g.run("kubectl -n shop rollout restart deployment/web")
+	g.await("crictl ps -q --name web | grep -vxF '" + old + "'")
 	g.awaitPage("shop")
 }
 
