@@ -68,7 +68,7 @@ func (c *cluster) setBack(m *member) {
 
 // restore gives one member a backup of its own data, as the only one to be restored.
 func (c *cluster) restore(m *member) {
-	if m.process == nil || !c.allCanTell(m, 0) {
+	if m.process == nil || !m.process.HasStored(raftlog.Index(c.founders)) || !c.allCanTell(m, 0) { // a restore always names members
 		return
 	}
 	_, generation := m.process.Backend()
