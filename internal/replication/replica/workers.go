@@ -2,6 +2,7 @@ package replica
 
 import (
 	"errors"
+	"runtime"
 	"time"
 
 	"go.etcd.io/raft/v3/raftpb"
@@ -18,6 +19,8 @@ const (
 	slowSync = time.Second
 	// gatherFor lets batches pile up, so that a trickle of writes does not pay for one commit each.
 	gatherFor = 20 * time.Millisecond
+	// crowd is the number of waiting proposals past which more are likely to be on their way.
+	crowd = 16
 )
 
 // host is the replica as its node sees it.
@@ -62,6 +65,11 @@ func (r *Replica) runLoop() {
 		}
 		if r.ctx.Err() != nil {
 			return
+		}
+		if r.Pending() > crowd {
+			// A wake-up runs next, ahead of handlers that are about to propose. Letting them go first
+			// doubles a busy member's batches, and costs nothing if no goroutine is waiting to run.
+			runtime.Gosched()
 		}
 		for range len(r.messages) {
 			messages = append(messages, <-r.messages)
