@@ -86,21 +86,34 @@ func (l Limit) Govern(ctx context.Context) {
 	if os.Getenv("GOGC") != "" {
 		return
 	}
-	for percent := 0; ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
-		scanned := []metrics.Sample{{Name: "/gc/scan/heap:bytes"}}
-		metrics.Read(scanned)
-		if next := headroomPercent(Live(), int64(scanned[0].Value.Uint64())); next != percent {
+	const looksPerSecond = 20
+	var allocated [looksPerSecond]int64 // the total at each of the last looks
+	for look, percent := 0, 0; ctx.Err() == nil; look = (look + 1) % looksPerSecond {
+		samples := []metrics.Sample{{Name: "/gc/scan/heap:bytes"}, {Name: "/gc/heap/allocs:bytes"}}
+		metrics.Read(samples)
+		scanned, total := int64(samples[0].Value.Uint64()), int64(samples[1].Value.Uint64())
+		busy := total-allocated[look] >= busyBytesPerSecond
+		allocated[look] = total
+		if next := l.headroomPercent(Live(), scanned, busy); next != percent {
 			percent = next
 			debug.SetGCPercent(percent)
 		}
+		time.Sleep(time.Second / looksPerSecond)
 	}
 }
 
+// busyBytesPerSecond is the rate of allocation at which the least headroom lasts only two seconds.
+const busyBytesPerSecond = 32 << 20
+
 // headroomPercent says how far the heap may grow between collections. A collection costs by the
 // bytes that hold pointers, and values hold none, so a store of large values needs little.
-func headroomPercent(live, scanned int64) int {
+// A busy member gets more if memory is plentiful, since collecting would be a tenth of its work.
+func (l Limit) headroomPercent(live, scanned int64, busy bool) int {
 	live = max(live, 16<<20)
 	least := min(max(live, 64<<20), 128<<20) // or a small heap is collected many times a second under load
+	if busy {
+		least = max(least, min(int64(l)/16, 8*scanned, 256<<20))
+	}
 	most := max(min(live/2, 512<<20), live*3/10)
 	return int(100 * max(least, live/10, min(4*scanned, most)) / live)
 }

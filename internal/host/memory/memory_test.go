@@ -19,8 +19,17 @@ func TestHeadroomIsAsDocumented(t *testing.T) {
 	for _, c := range []struct{ live, scanned, headroom int64 }{
 		{32, 8, 64}, {100, 50, 100}, {400, 10, 128}, {600, 100, 300}, {10_000, 100, 1000}, {10_000, 500, 2000}, {10_000, 5000, 3000},
 	} {
-		if got := c.live * int64(headroomPercent(c.live*mib, c.scanned*mib)) / 100; got != c.headroom {
+		if got := c.live * int64(Limit(64<<30).headroomPercent(c.live*mib, c.scanned*mib, false)) / 100; got != c.headroom {
 			t.Errorf("%d MiB live, %d with pointers: %d MiB of headroom, want %d", c.live, c.scanned, got, c.headroom)
+		}
+	}
+}
+
+func TestBusyMemberGetsMoreHeadroomOnlyIfMemoryIsPlentiful(t *testing.T) {
+	const mib, live = 1 << 20, 100
+	for _, c := range []struct{ limit, scanned, headroom int64 }{{8192, 50, 256}, {8192, 20, 160}, {8192, 5, 100}, {2048, 50, 128}, {512, 50, 100}} {
+		if got := live * int64(Limit(c.limit*mib).headroomPercent(live*mib, c.scanned*mib, true)) / 100; got != c.headroom {
+			t.Errorf("a limit of %d MiB, %d with pointers: %d MiB of headroom, want %d", c.limit, c.scanned, got, c.headroom)
 		}
 	}
 }
