@@ -18,6 +18,7 @@ import (
 	"github.com/plinthdb/plinth/internal/serve/watch"
 	"github.com/plinthdb/plinth/internal/state/auth"
 	"github.com/plinthdb/plinth/internal/state/machine"
+	"github.com/plinthdb/plinth/internal/storage/disk"
 	"github.com/plinthdb/plinth/internal/storage/wal"
 )
 
@@ -191,7 +192,10 @@ func (p *process) apply() {
 	worked := true
 	for more := true; more && worked; more = p.c.chance(0.9) {
 		var err error
-		worked, err = p.Apply(p.c.clock())
+		if worked, err = p.Apply(p.c.clock()); errors.Is(err, disk.ErrDamaged) { // a snapshot, before it was installed
+			p.failed(err)
+			return
+		}
 		must(err)
 	}
 	if _, after := p.Backend(); after != before {
