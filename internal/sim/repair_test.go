@@ -27,7 +27,7 @@ type patient struct {
 
 func (p *patient) after(wait millis, do func()) {
 	p.c.after(wait, func() {
-		if p.member.patient == p {
+		if p.patient == p {
 			do()
 		}
 	})
