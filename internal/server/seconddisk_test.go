@@ -1,6 +1,7 @@
 package server
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -100,7 +101,9 @@ func TestFullSecondDiskRefusesNoWrite(t *testing.T) {
 	second.fill()
 	m.disk.freeze()
 	stalled := make(chan error)
-	go func() { stalled <- m.put("large", 1<<20) }()
+	go func() { // more than its spare segment takes
+		stalled <- errors.Join(m.put("large", 1<<20), m.put("large", 1<<20), m.put("large", 1<<20))
+	}()
 	m.awaitLog("the second disk is full")
 	m.disk.thaw()
 	check(t, <-stalled)

@@ -100,7 +100,7 @@ func TestDefaults(t *testing.T) {
 	wantEqual(t, c.Limits, Limits{MaxRequestBytes: 3 << 19, MaxTxnOps: 128, MaxConcurrentStreams: 1<<32 - 1, MaxConnections: 16384})
 	wantEqual(t, c.Cluster, Cluster{
 		Initial: types.URLsMap{"default": {{Scheme: "http", Host: "localhost:2380"}}}, Token: "etcd-cluster",
-		Heartbeat: 100 * time.Millisecond, ElectionTimeout: time.Second, StrictReconfig: true, MaxLearners: 1,
+		Heartbeat: 100 * time.Millisecond, ElectionTimeout: time.Second, StrictReconfig: true, SelfRepair: true, MaxLearners: 1,
 	})
 	wantEqual(t, mustParse(t, `--name= --snapshot-count=0 --snapshot-catchup-entries=0 --auth-token-ttl=0 --bcrypt-cost=0
 		--watch-progress-notify-interval=0 --warning-apply-duration=0 --warning-unary-request-duration=0 --cors=
