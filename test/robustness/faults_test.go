@@ -111,6 +111,7 @@ func killUntilSnapshot(c *cluster) {
 // leaveBehind returns once the leader no longer has the entries that the absent member needs.
 func (c *cluster) leaveBehind(absent *harness.Member) {
 	c.makeLeader(c.brief, c.others(absent))
+	c.outlastElection() // a new leader keeps every entry for a member that it has yet to hear from
 	c.awaitEntries(c.brief, 6*briefEntries)
 	c.wantSnapshot = absent
 }
