@@ -128,7 +128,7 @@ func (r *Replica) Begin(force bool) error {
 func (r *Replica) Start(network Network) {
 	r.network = network
 	r.Node.Start()
-	r.log.TendInBackground()
+	r.log.TendInBackground(spareAfter)
 	r.running.Go(r.runLoop)
 	r.running.Go(r.runDuties)
 	r.running.Go(func() { r.check(r.runLogWriter()) })

@@ -19,6 +19,8 @@ const (
 	slowSync = time.Second
 	// gatherFor lets batches pile up, so that a trickle of writes does not pay for one commit each.
 	gatherFor = 20 * time.Millisecond
+	// spareAfter lets a start's own few syncs go ahead of the making of the log's first spare segment.
+	spareAfter = 50 * time.Millisecond
 	// crowd is the number of waiting proposals past which more are likely to be on their way.
 	crowd = 16
 )

@@ -429,7 +429,7 @@ func TestScrubBesideTheWriter(t *testing.T) {
 	for _, failover := range []string{"", second} {
 		t.Run(fmt.Sprintf("failover=%t", failover != ""), func(t *testing.T) {
 			w := newWriter(t, 1, failover, 1<<10)
-			w.log.TendInBackground()
+			w.log.TendInBackground(0)
 			var done atomic.Bool
 			var scrubbing sync.WaitGroup
 			scrubbing.Go(func() {

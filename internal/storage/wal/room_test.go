@@ -72,7 +72,7 @@ func TestIdleLogGivesRoomBackWhenTheDiskFills(t *testing.T) {
 		w := newWriter(t, 1, "", 1<<10)
 		fs := &gauge{FS: w.fs}
 		w.reopenOn(fs)
-		w.log.TendInBackground()
+		w.log.TendInBackground(0)
 		defer w.seal()
 		w.fill(100)
 		w.churn(1, synctest.Wait)
@@ -113,7 +113,7 @@ func TestSpareThatWaitsForRoomGetsThatOfRetiredSegments(t *testing.T) {
 				}
 				return nil
 			})
-			w.log.TendInBackground()
+			w.log.TendInBackground(0)
 			defer func() { _ = w.log.Close() }()
 			synctest.Wait()
 			w.churn(1, func() {})

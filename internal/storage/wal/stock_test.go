@@ -201,7 +201,7 @@ func TestStalledChoreHoldsNoRecordWhileTheSegmentHasRoom(t *testing.T) {
 			}
 			return nil
 		})
-		w.log.TendInBackground()
+		w.log.TendInBackground(0)
 		synctest.Wait()
 		began := time.Now()
 		if w.append(1); time.Since(began) != 0 {

@@ -18,13 +18,17 @@ func (l *Log) Tend() {
 	}
 }
 
-// TendInBackground does the chores as they come up, until Close. Each directory gets goroutines
+// TendInBackground does the chores as they come up, from after a pause until Close. Each directory gets goroutines
 // of its own, so that one does not wait for the other's disk.
-func (l *Log) TendInBackground() {
+func (l *Log) TendInBackground(pause time.Duration) {
 	ctx, stop := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	for _, d := range l.dirs {
 		running.Go(func() {
+			select {
+			case <-time.After(pause):
+			case <-ctx.Done():
+			}
 			for ctx.Err() == nil {
 				if !d.stock.tend() {
 					select {
