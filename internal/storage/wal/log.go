@@ -191,6 +191,12 @@ func (l *Log) append(state State, entries []*raftpb.Entry) error {
 	if !l.started {
 		return l.start(state, entries)
 	}
+	// Writes that have ended are taken in first, so that the record names the segments that they reached.
+	for len(l.written) > 0 {
+		if err := l.collect(<-l.written); err != nil {
+			return err
+		}
+	}
 	r := l.next(state, entries)
 	if len(l.dirs) > 1 {
 		return l.appendToEither(&r)
@@ -263,11 +269,6 @@ func (l *Log) appendToEither(r *record) error {
 	first := l.active
 	if first == 1 && time.Since(l.movedAt) > failbackAfter {
 		first, l.movedAt = 0, time.Now()
-	}
-	for len(l.written) > 0 {
-		if err := l.collect(<-l.written); err != nil {
-			return err
-		}
 	}
 	var sent [2]bool
 	patience := failoverAfter
