@@ -3,11 +3,8 @@
 package memory
 
 import (
-	"context"
-	"os"
 	"runtime/debug"
 	"runtime/metrics"
-	"time"
 
 	"github.com/KimMachineGun/automemlimit/memlimit"
 )
@@ -75,45 +72,4 @@ func Collections() uint64 {
 	samples := []metrics.Sample{{Name: "/gc/cycles/total:gc-cycles"}}
 	metrics.Read(samples)
 	return samples[0].Value.Uint64()
-}
-
-// Govern sets the collector's pace until ctx ends. It affects the whole process, so it is for main.
-//
-// Go's default lets the heap double between collections, which is too seldom for a large store and
-// too often for a small one.
-func (l Limit) Govern(ctx context.Context) {
-	debug.SetMemoryLimit(l.heap())
-	if os.Getenv("GOGC") != "" {
-		return
-	}
-	const looksPerSecond = 20
-	var allocated [looksPerSecond]int64 // the total at each of the last looks
-	for look, percent := 0, 0; ctx.Err() == nil; look = (look + 1) % looksPerSecond {
-		samples := []metrics.Sample{{Name: "/gc/scan/heap:bytes"}, {Name: "/gc/heap/allocs:bytes"}}
-		metrics.Read(samples)
-		scanned, total := int64(samples[0].Value.Uint64()), int64(samples[1].Value.Uint64())
-		busy := total-allocated[look] >= busyBytesPerSecond
-		allocated[look] = total
-		if next := l.headroomPercent(Live(), scanned, busy); next != percent {
-			percent = next
-			debug.SetGCPercent(percent)
-		}
-		time.Sleep(time.Second / looksPerSecond)
-	}
-}
-
-// busyBytesPerSecond is the rate of allocation at which the least headroom lasts only two seconds.
-const busyBytesPerSecond = 32 << 20
-
-// headroomPercent says how far the heap may grow between collections. A collection costs by the
-// bytes that hold pointers, and values hold none, so a store of large values needs little.
-// A busy member gets more if memory is plentiful, since collecting would be a tenth of its work.
-func (l Limit) headroomPercent(live, scanned int64, busy bool) int {
-	live = max(live, 16<<20)
-	least := min(max(live, 64<<20), 128<<20) // or a small heap is collected many times a second under load
-	if busy {
-		least = max(least, min(int64(l)/16, 8*scanned, 256<<20))
-	}
-	most := max(min(live/2, 512<<20), live*3/10)
-	return int(100 * max(least, live/10, min(4*scanned, most)) / live)
 }

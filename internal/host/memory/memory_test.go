@@ -34,6 +34,21 @@ func TestBusyMemberGetsMoreHeadroomOnlyIfMemoryIsPlentiful(t *testing.T) {
 	}
 }
 
+func TestHeadroomShrinksOnlyJustAfterACollection(t *testing.T) {
+	var load allocationLoad
+	if load.look(busyBytesPerSecond-1, 1) || !load.look(busyBytesPerSecond, 1) || !load.look(busyBytesPerSecond, 2) {
+		t.Fatal("the member is not busy from the stated rate on")
+	}
+	for look := range 5 * looksPerSecond {
+		if !load.look(busyBytesPerSecond, 2) {
+			t.Fatalf("the headroom shrank at look %d, with no collection", look)
+		}
+	}
+	if load.look(busyBytesPerSecond, 3) {
+		t.Error("an idle member kept its headroom past a collection")
+	}
+}
+
 func TestDetectHeedsTheRuntimesLimit(t *testing.T) {
 	defer debug.SetMemoryLimit(debug.SetMemoryLimit(100 << 20))
 	if got := Detect(); got != 100<<20 {
