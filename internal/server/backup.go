@@ -89,7 +89,7 @@ func (s *Server) checkNoBackup(ctx context.Context, self membership.Member, foun
 		}
 		views, _ := s.askMembers(ctx, otherURLs, s.config.Cluster.ElectionTimeout)
 		for _, view := range views {
-			if couldFound(membership.ClusterID(founders), view) || sharesFounder(founders, view) {
+			if _, ours := clusterOf(founders, view); ours {
 				return nil
 			}
 		}

@@ -105,18 +105,14 @@ func (s *Server) askMembers(ctx context.Context, urls []string, timeout time.Dur
 // found makes this member a founder, unless its cluster turns out to exist already.
 // Silence proves nothing, so the same is checked again whenever a peer is met.
 func (s *Server) found(ctx context.Context, dir *datadir.Dir, self membership.Member, founders []membership.Member, otherURLs []string) error {
-	clusterID := membership.ClusterID(founders)
 	if err := s.checkNoBackup(ctx, self, founders, otherURLs); err != nil {
 		return err
 	}
 	views, _ := s.askMembers(ctx, otherURLs, s.config.Cluster.ElectionTimeout) // in a new cluster the others may not be up
 	for _, view := range views {
-		cluster := clusterID
-		if !couldFound(clusterID, view) {
-			if !sharesFounder(founders, view) {
-				continue
-			}
-			cluster = view.Cluster
+		cluster, ours := clusterOf(founders, view)
+		if !ours {
+			continue
 		}
 		if err := s.checkNeverStarted(self, cluster, view); err != nil {
 			return err
@@ -127,7 +123,7 @@ func (s *Server) found(ctx context.Context, dir *datadir.Dir, self membership.Me
 			return err
 		}
 	}
-	entries := membership.FoundingEntries(founders)
+	clusterID, entries := membership.ClusterID(founders), membership.FoundingEntries(founders)
 	return dir.Create(datadir.Seed{
 		Cluster: clusterID, History: clusterID, Member: self.ID, Term: 1, Commit: raftlog.Index(len(entries)), Entries: entries,
 	}, s.log)
@@ -136,9 +132,14 @@ func (s *Server) found(ctx context.Context, dir *datadir.Dir, self membership.Me
 // mayHaveLostPeers reports whether a member that is alone may be one of a larger cluster, for all that its flags say.
 func (s *Server) mayHaveLostPeers() bool { return s.config.Cluster.InitialGiven && !s.options.Embedded }
 
-// couldFound reports whether a peer's cluster is the one with this founding ID, or has been restored with the same flags.
-func couldFound(cluster membership.ID, view peer.View) bool {
-	return view.Cluster == cluster || view.Cluster == membership.RestoredClusterID(cluster, view.History)
+// clusterOf reports whether a peer is of the cluster that these founders make, and the ID under which to ask
+// it for a repair. A cluster that has been restored with the same flags is still asked under its founding ID.
+func clusterOf(founders []membership.Member, view peer.View) (_ membership.ID, ours bool) {
+	founded := membership.ClusterID(founders)
+	if view.Cluster == founded || view.Cluster == membership.RestoredClusterID(founded, view.History) {
+		return founded, true
+	}
+	return view.Cluster, sharesFounder(founders, view)
 }
 
 // sharesFounder reports whether a peer's cluster was founded with the same token, if not with the same
@@ -154,7 +155,7 @@ func sharesFounder(founders []membership.Member, view peer.View) bool {
 // checkNeverStarted refuses a member with no files if a peer has a member at its address that has run.
 func (s *Server) checkNeverStarted(self membership.Member, cluster membership.ID, view peer.View) error {
 	for _, m := range view.Members {
-		isSelf := m.ID == self.ID || slices.ContainsFunc(m.PeerURLs, func(url string) bool { return slices.Contains(self.PeerURLs, url) })
+		isSelf := m.ID == self.ID || m.SharesAddress(self)
 		if isSelf && (history.HasStarted(view.Members, m.ID) || len(m.Succeeds.Former) > 0) {
 			self.ID = m.ID
 			return &emptied{history.Unfit(self, history.Emptied), cluster, s.patient(nil).Others(view.Members)}

@@ -37,6 +37,11 @@ type Member struct {
 	Succeeds Succession `json:"succeeds,omitzero"`
 }
 
+// SharesAddress reports whether two members have a peer URL in common, as a member and its replacement do.
+func (m Member) SharesAddress(other Member) bool {
+	return slices.ContainsFunc(m.PeerURLs, func(url string) bool { return slices.Contains(other.PeerURLs, url) })
+}
+
 // CompareIDs orders members by ID.
 func CompareIDs(a, b Member) int { return cmp.Compare(a.ID, b.ID) }
 

@@ -84,7 +84,7 @@ func (p *Patient) Decide(replies []Reply) (Reply, error) {
 	count := map[Verdict]int{}
 	for _, r := range replies {
 		// A peer that is Unable has not said whether it is of the patient's cluster, but its list does.
-		if count[r.Verdict]++; r.Verdict == Wait || r.Verdict == Refer || r.Verdict == Unable && slices.ContainsFunc(r.Members, p.isSelf) {
+		if count[r.Verdict]++; r.Verdict == Wait || r.Verdict == Refer || r.Verdict == Unable && slices.ContainsFunc(r.Members, p.Self.SharesAddress) {
 			c.Learn(p.Others(r.Members))
 		}
 	}
@@ -143,13 +143,9 @@ func (p *Patient) obey(r Reply) (Reply, error) {
 // Others returns the peer URLs of the members other than the patient.
 func (p *Patient) Others(members []membership.Member) (urls []string) {
 	for _, m := range members {
-		if !p.isSelf(m) {
+		if !p.Self.SharesAddress(m) {
 			urls = append(urls, m.PeerURLs...)
 		}
 	}
 	return urls
-}
-
-func (p *Patient) isSelf(m membership.Member) bool {
-	return slices.ContainsFunc(m.PeerURLs, func(url string) bool { return slices.Contains(p.Self.PeerURLs, url) })
 }
