@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/grpclog"
 
 	"github.com/plinthdb/plinth/internal/format/etcdversion"
+	"github.com/plinthdb/plinth/internal/host/cores"
 	"github.com/plinthdb/plinth/internal/host/logging"
 	"github.com/plinthdb/plinth/internal/host/memory"
 	"github.com/plinthdb/plinth/internal/server"
@@ -75,6 +76,7 @@ func runMember(cfg *config.Config, log *logging.Log) error {
 			return fmt.Errorf("--memory-mlock needs CAP_IPC_LOCK or a higher RLIMIT_MEMLOCK: %w", err)
 		}
 	}
+	cores.KeepThreadFree()
 	limit := memory.Detect()
 	go limit.Govern(ctx)
 	for {
