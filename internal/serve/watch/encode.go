@@ -125,7 +125,7 @@ func (p *parcel) appendValue(b []byte, field protowire.Number, v *mvcc.Value) []
 		return protofield.AppendBytes(b, field, v.Data)
 	}
 	b = protofield.AppendLength(b, field, v.Size)
-	p.holes = append(p.holes, mvcc.Hole{At: v.At, Into: b[len(b) : len(b)+v.Size]})
+	p.holes = append(p.holes, mvcc.Hole{At: v.At, Digest: v.Digest, Into: b[len(b) : len(b)+v.Size]})
 	return b[:len(b)+v.Size]
 }
 

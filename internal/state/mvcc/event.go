@@ -20,9 +20,10 @@ func (i *Interest) wantsPrevAt(rev keyspace.Revision) bool { return i.Prev && re
 
 // A Value is an encoded key-value, wherever it lies. The zero Value is none.
 type Value struct {
-	At   keyspace.RevisionKey
-	Size int
-	Data []byte // nil if it is cold; it may be part of a larger block, so copy it and let go
+	At     keyspace.RevisionKey
+	Size   int
+	Digest uint64
+	Data   []byte // nil if it is cold; it may be part of a larger block, so copy it and let go
 }
 
 // Cold reports whether the value must be read from the backend.
@@ -32,7 +33,7 @@ func valueOfVersion(v *index.Version) Value {
 	if !v.Live() {
 		return Value{At: v.RowKey()}
 	}
-	return Value{At: v.RowKey(), Size: v.Size(), Data: v.Data()}
+	return Value{At: v.RowKey(), Size: v.Size(), Digest: v.Digest, Data: v.Data()}
 }
 
 // An Event is a change as one watcher hears of it. Of a delete, New has only the place.

@@ -214,7 +214,7 @@ func (r *Replayer) fromOutline(view *View, want *Interest, from keyspace.Revisio
 func (v *View) eventOf(row *outlineRow, want *Interest, near nearVersions) Event {
 	e, cell := Event{Key: row.key, New: Value{At: row.at}}, v.tree.Get(row.key)
 	if !row.at.Tombstone {
-		e.New = near.value(cell, row.at, row.size)
+		e.New = near.value(cell, row.rowName)
 	}
 	switch {
 	case row.creates || !want.wantsPrevAt(row.at.Rev):
@@ -222,8 +222,8 @@ func (v *View) eventOf(row *outlineRow, want *Interest, near nearVersions) Event
 		if old := cell.At(row.at.Rev - 1); old.Live() {
 			e.Old = valueOfVersion(old)
 		}
-	case row.oldSize > 0:
-		e.Old = near.value(cell, row.old, row.oldSize)
+	case row.old.size > 0:
+		e.Old = near.value(cell, row.old)
 	}
 	return e
 }
@@ -233,9 +233,10 @@ func (v *View) eventOf(row *outlineRow, want *Interest, near nearVersions) Event
 // walk it has given up, it holds the revision that it had reached, so as not to go that way again.
 type nearVersions map[*index.Cell]keyspace.Revision
 
-func (near nearVersions) value(cell *index.Cell, at keyspace.RevisionKey, size uint32) Value {
+func (near nearVersions) value(cell *index.Cell, row rowName) Value {
 	const stepsMax = 64
-	cold, steps := Value{At: at, Size: int(size)}, 0
+	at, steps := row.at, 0
+	cold := Value{At: at, Size: int(row.size), Digest: row.digest}
 	if at.Rev < near[cell] {
 		return cold
 	}

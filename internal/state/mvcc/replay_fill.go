@@ -14,8 +14,9 @@ import (
 
 // A Hole is the place in a response where a cold value belongs.
 type Hole struct {
-	At   keyspace.RevisionKey
-	Into []byte // as long as the value
+	At     keyspace.RevisionKey
+	Digest uint64
+	Into   []byte // as long as the value
 }
 
 // Fill reads cold values from the backend, with up to readers reads under way at once. It reorders holes.
@@ -101,7 +102,7 @@ func fillScattered(backend Backend, holes []Hole, readers int) error {
 
 func fillEach(backend Backend, holes []Hole) error {
 	for _, hole := range holes {
-		value, err := backend.Get(hole.At)
+		value, err := readRow(backend, Value{At: hole.At, Size: len(hole.Into), Digest: hole.Digest}, slices.Clip(hole.Into))
 		if err != nil {
 			return err
 		} else if value == nil {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"sync"
+	"unsafe"
 
 	"github.com/plinthdb/plinth/internal/format/keyspace"
 	"github.com/plinthdb/plinth/internal/format/schema"
@@ -11,22 +12,24 @@ import (
 
 const (
 	// outlineRowBytes is what a row takes beside its key.
-	outlineRowBytes = 72
+	outlineRowBytes = int64(unsafe.Sizeof(outlineRow{}))
 	// outlinePageBytesMax keeps the time that one watcher spends on a page well under a millisecond.
 	outlinePageBytesMax = 1 << 20
 )
 
 // An outlineRow is a row of the backend without its value. It refers to nothing in the index.
 type outlineRow struct {
-	key     string
-	at      keyspace.RevisionKey
-	size    uint32
-	creates bool
+	key string
+	rowName
+	old             rowName // if linked, the row that the key had at the revision before, unless its size is zero
+	creates, linked bool
+}
 
-	// If linked is set, old is the row that the key had at the revision before, unless oldSize is zero.
-	linked  bool
-	oldSize uint32
-	old     keyspace.RevisionKey
+// A rowName finds a row in the backend, and tells it from any other.
+type rowName struct {
+	at     keyspace.RevisionKey
+	size   uint32
+	digest uint64
 }
 
 // An outlinePage is the outline of the revisions from from up to, not including, next. It never changes.
@@ -142,11 +145,11 @@ func (page *outlinePage) link(before *outlinePage) {
 		switch last := latest[row.key]; {
 		case last == nil:
 		case last.at.Rev == row.at.Rev:
-			row.linked, row.old, row.oldSize = last.linked, last.old, last.oldSize
+			row.linked, row.old = last.linked, last.old
 		case last.at.Tombstone:
 			row.linked = true
 		default:
-			row.linked, row.old, row.oldSize = true, last.at, last.size
+			row.linked, row.old = true, last.rowName
 		}
 		latest[row.key] = row
 	}
@@ -168,7 +171,7 @@ func (page *outlinePage) each(backend Backend, from, to keyspace.Revision, visit
 func scanOutline(backend Backend, from, to keyspace.Revision, visit func(*outlineRow) bool) error {
 	var row outlineRow
 	return backend.ScanOutline(from, to, func(at keyspace.RevisionKey, o *schema.Outline) bool {
-		row = outlineRow{key: string(o.Key), at: at, size: uint32(o.Size), creates: o.Create == at.Rev}
+		row = outlineRow{key: string(o.Key), rowName: rowName{at, uint32(o.Size), o.Digest}, creates: o.Create == at.Rev}
 		return visit(&row)
 	})
 }

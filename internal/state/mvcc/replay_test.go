@@ -4,12 +4,14 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"slices"
 	"testing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/plinthdb/plinth/internal/format/keyspace"
+	"github.com/plinthdb/plinth/internal/format/schema"
 )
 
 // nextStretch returns the events of one stretch with all their values, as a watcher is sent them.
@@ -23,7 +25,7 @@ func nextStretch(r *Replayer, want Interest, at Cursor) (events []Event, end Cur
 				for _, v := range []*Value{&e.New, &e.Old} {
 					if v.Cold() {
 						v.Data = make([]byte, v.Size)
-						holes = append(holes, Hole{v.At, v.Data})
+						holes = append(holes, Hole{v.At, v.Digest, v.Data})
 					}
 				}
 				events = append(events, *e)
@@ -31,7 +33,10 @@ func nextStretch(r *Replayer, want Interest, at Cursor) (events []Event, end Cur
 			})
 		}
 		if err == nil {
-			err = r.Fill(holes, 2)
+			err = r.Fill(slices.Clone(holes), 2)
+		}
+		if err == nil && slices.ContainsFunc(holes, func(h Hole) bool { return schema.Digest(h.Into) != h.Digest }) {
+			return nil, at, errors.New("a hole has the wrong digest, so no guess would ever fill it")
 		}
 		if compacted := r.keys.View().Compacted; errors.Is(err, rpctypes.ErrGRPCCompacted) && want.NoPrevThrough < compacted {
 			want.NoPrevThrough = compacted

@@ -395,9 +395,9 @@ func (r *rig) warmUp() {
 }
 
 // Guess is wrong for every other revision, with a value of the right size.
-func (a *backend) Guess(at keyspace.RevisionKey) []byte {
+func (a *backend) Guess(at keyspace.RevisionKey, buffer []byte) []byte {
 	data, _ := a.Get(at)
-	if data = slices.Clone(data); len(data) > 0 && at.Rev%2 == 0 {
+	if data = append(buffer[:0], data...); len(data) > 0 && at.Rev%2 == 0 {
 		data[len(data)-1]++
 	}
 	return data

@@ -22,7 +22,17 @@ type values struct {
 
 // A guesser is a Backend with a cheaper Get, whose answer may be missing or wrong.
 type guesser interface {
-	Guess(keyspace.RevisionKey) []byte
+	Guess(at keyspace.RevisionKey, buffer []byte) []byte
+}
+
+// readRow returns a value that is not in memory, or nil if its row is gone. It may use buffer for it.
+func readRow(from Backend, want Value, buffer []byte) ([]byte, error) {
+	if g, ok := from.(guesser); ok {
+		if data := g.Guess(want.At, buffer); len(data) == want.Size && schema.Digest(data) == want.Digest {
+			return data, nil
+		}
+	}
+	return from.Get(want.At)
 }
 
 // errGone means that a version's row was not in the backend, as happens after a compaction.
@@ -33,12 +43,7 @@ func (from values) fetch(v *index.Version) ([]byte, error) {
 	if v.Size() == 0 {
 		return []byte{}, nil
 	}
-	if g, ok := from.backend.(guesser); ok {
-		if data := g.Guess(v.RowKey()); len(data) == v.Size() && schema.Digest(data) == v.Digest {
-			return data, nil
-		}
-	}
-	data, err := from.backend.Get(v.RowKey())
+	data, err := readRow(from.backend, Value{At: v.RowKey(), Size: v.Size(), Digest: v.Digest}, nil)
 	if err == nil && data == nil {
 		return nil, errGone
 	}

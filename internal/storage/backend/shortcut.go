@@ -59,7 +59,8 @@ func (t *openTable) release() {
 
 // Guess is a cheaper Get that is nearly always right. It may miss a row, and it may return one that
 // has been removed or written anew, so the caller must check the result and fall back on Get.
-func (s *DB) Guess(at keyspace.RevisionKey) []byte {
+// The result is in buffer, if that has the room.
+func (s *DB) Guess(at keyspace.RevisionKey, buffer []byte) []byte {
 	if s.use() != nil {
 		return nil
 	}
@@ -78,7 +79,7 @@ func (s *DB) Guess(at keyspace.RevisionKey) []byte {
 			if bytes.Compare(level[i].last, key) < 0 {
 				continue
 			}
-			if value := s.readTable(level[i].number, key); value != nil {
+			if value := s.readTable(level[i].number, key, buffer); value != nil {
 				return value
 			}
 		}
@@ -112,7 +113,7 @@ func (c *shortcut) list(db *pebble.DB) {
 }
 
 // readTable returns nil after any error too, which Get will then meet and report.
-func (s *DB) readTable(number uint64, key []byte) (value []byte) {
+func (s *DB) readTable(number uint64, key, buffer []byte) (value []byte) {
 	table := s.acquire(number)
 	if table == nil {
 		return nil
@@ -130,8 +131,9 @@ func (s *DB) readTable(number uint64, key []byte) (value []byte) {
 	})
 	if err == nil {
 		if row := it.SeekGE(key, 0); row != nil && row.Kind() != pebble.InternalKeyKindDelete && bytes.Equal(row.K.UserKey, key) {
-			value, _, _ = row.Value(nil)
-			value = bytes.Clone(value)
+			if stored, _, err := row.Value(nil); err == nil {
+				value = append(buffer[:0], stored...)
+			}
 		}
 		_ = it.Close()
 	}

@@ -21,7 +21,7 @@ func TestGuessFindsEveryFlushedRowAsTablesComeAndGo(t *testing.T) {
 	expectOddRows := func() {
 		t.Helper()
 		for n := uint64(1); n <= rows; n += 2 {
-			if !bytes.Equal(s.Guess(keyspace.RevisionKey{Rev: keyspace.Revision(n)}), value(n, size)) {
+			if !bytes.Equal(s.Guess(keyspace.RevisionKey{Rev: keyspace.Revision(n)}, nil), value(n, size)) {
 				t.Fatalf("revision %d was missed", n)
 			}
 		}
@@ -38,7 +38,7 @@ func TestGuessFindsEveryFlushedRowAsTablesComeAndGo(t *testing.T) {
 	expectOddRows()
 	must(t, s.Reclaim(purged, int64(len(purged))*size))
 	expectOddRows()
-	if got := s.Guess(keyspace.RevisionKey{Rev: rows + 1}); got != nil {
+	if got := s.Guess(keyspace.RevisionKey{Rev: rows + 1}, nil); got != nil {
 		t.Errorf("a row that was never written has %d bytes", len(got))
 	}
 }
