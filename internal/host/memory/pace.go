@@ -66,5 +66,8 @@ func (l Limit) headroomPercent(live, scanned int64, busy bool) int {
 		least = max(least, min(int64(l)/16, 8*scanned, 256<<20))
 	}
 	most := max(min(live/2, 512<<20), live*3/10)
+	if busy {
+		most = max(most, live)
+	}
 	return int(100 * max(least, live/10, min(4*scanned, most)) / live)
 }
