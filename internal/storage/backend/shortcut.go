@@ -65,10 +65,18 @@ func (s *DB) Guess(at keyspace.RevisionKey, buffer []byte) []byte {
 		return nil
 	}
 	defer s.done()
-	c, key := &s.shortcut, keyRow(at)
-	if c.stale.Load() && c.stale.Swap(false) {
-		c.list(s.db)
+	// Listing costs by the size of the store, and most rows are still where the last list has them.
+	key := keyRow(at)
+	value := s.search(key, buffer)
+	if value == nil && s.shortcut.stale.Load() && s.shortcut.stale.Swap(false) {
+		s.shortcut.list(s.db)
+		value = s.search(key, buffer)
 	}
+	return value
+}
+
+func (s *DB) search(key, buffer []byte) []byte {
+	c := &s.shortcut
 	c.mu.Lock()
 	levels := c.levels
 	c.mu.Unlock()
