@@ -170,3 +170,11 @@ func TestTrimEndsWhenOnlyTheNewestSlabIsWorthPacking(t *testing.T) {
 		}
 	}
 }
+
+func TestCacheGivesWayToTheCollectorOnlyIfTheValuesDoNotFit(t *testing.T) {
+	for _, c := range []struct{ index, current, want int64 }{{400, 1200, 1200}, {400, 1250, 1150}, {400, 30_000, 1000}, {1400, 30_000, 100}} {
+		if got := cacheBudget(1600, c.index, c.current); got != c.want {
+			t.Errorf("an index of %d and values of %d in 1600: a cache of %d, want %d", c.index, c.current, got, c.want)
+		}
+	}
+}

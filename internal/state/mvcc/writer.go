@@ -78,9 +78,20 @@ func (s *Writer) limitCache(stored keyspace.Revision) {
 		changeBytes    = 32
 	)
 	s.next.IndexBytes = s.index.Bytes() + s.next.leasedKeys*leasedKeyBytes + int64(len(s.next.recent))*changeBytes
-	// However large the index, some room is left for the hottest keys.
-	memory := s.memory.Load()
-	s.next.cache.SetLimits(max(memory-s.next.IndexBytes, memory/16), stored)
+	s.next.cache.SetLimits(cacheBudget(s.memory.Load(), s.next.IndexBytes, s.next.CurrentBytes), stored)
+}
+
+// cacheBudget returns the cache's part of the store's memory.
+//
+// Every collection marks the whole index, and the less memory is free, the more often it does. If the
+// values cannot all stay anyway, requests gain more from fewer collections than from a larger cache.
+// However large the index, some room is left for the hottest keys.
+func cacheBudget(memory, indexBytes, currentBytes int64) int64 {
+	budget := memory - indexBytes
+	if excess := currentBytes - budget; excess > 0 {
+		budget -= min(excess, indexBytes/2)
+	}
+	return max(budget, memory/16)
 }
 
 // Rev returns the applier's revision, which may not be published yet.
