@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
+	"github.com/plinthdb/plinth/internal/format/membership"
 	"github.com/plinthdb/plinth/internal/replication/history"
 	"github.com/plinthdb/plinth/internal/replication/repair"
 )
@@ -119,6 +121,25 @@ func TestRemovedMemberIsNotRepaired(t *testing.T) {
 	m.spoil("plinth/log/*.log")
 	leader.must(fmt.Sprintf("MemberRemove ID:%d", uint64(id)))
 	m.expectRefusal("permanently removed")
+}
+
+func TestNewClusterTakesOverAnOldOnesAddressesMemberByMember(t *testing.T) {
+	all, _, _ := startThree(t)
+	for i, m := range all {
+		m.stop()
+		m.empty()
+		m.flag("--initial-cluster-token", "another")
+		check(t, m.open())
+		eventually(t, "the first to have outlasted its patience with foreign peers", func() bool {
+			check(t, m.Err())
+			return i > 0 || slices.ContainsFunc(m.replica.Cluster().Members, func(peer membership.Member) bool {
+				return peer.ID != m.replica.ID() && m.replica.Silence(peer.ID) > 4*m.config.Cluster.ElectionTimeout
+			})
+		})
+	}
+	for _, m := range all {
+		m.awaitReady()
+	}
 }
 
 func TestMemberOfAnotherClusterStopsUnchanged(t *testing.T) {

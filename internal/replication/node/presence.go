@@ -60,6 +60,9 @@ func (n *Node) Foreign(id membership.ID, why error) {
 }
 
 // takeAttendance stops a member whose cluster has gone on as another one without it.
+//
+// One that has never served has no data to be wrong about. It may be the first of a new cluster that
+// takes over the old one's addresses member by member, so it waits for the others.
 func (n *Node) takeAttendance() {
 	p, cluster := &n.presence, n.Cluster()
 	p.mu.Lock()
@@ -76,7 +79,7 @@ func (n *Node) takeAttendance() {
 			foreign, why = append(foreign, m.ID), s.foreign
 		}
 	}
-	if len(foreign) <= len(cluster.Voters())/2 {
+	if len(foreign) <= len(cluster.Voters())/2 || n.Newborn() {
 		p.foreignFor = 0
 	} else if p.foreignFor++; p.foreignFor > disputeElections*n.electionTicks() {
 		n.host.Fail(fmt.Errorf("%w, and nothing in it has been changed. At the addresses of members %v, a majority: %v. "+
