@@ -34,6 +34,14 @@ func TestBusyMemberGetsMoreHeadroomOnlyIfMemoryIsPlentiful(t *testing.T) {
 	}
 }
 
+func TestBusyMemberWithALargeIndexMayDoubleItsHeap(t *testing.T) {
+	for busy, want := range map[bool]int{false: 30, true: 100} {
+		if got := Limit(64<<30).headroomPercent(2000<<20, 1000<<20, busy); got != want {
+			t.Errorf("busy %v: %d%% of headroom, want %d%%", busy, got, want)
+		}
+	}
+}
+
 func TestHeadroomShrinksOnlyJustAfterACollection(t *testing.T) {
 	var load allocationLoad
 	if load.look(busyBytesPerSecond-1, 1) || !load.look(busyBytesPerSecond, 1) || !load.look(busyBytesPerSecond, 2) {

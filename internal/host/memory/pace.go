@@ -62,12 +62,9 @@ func (a *allocationLoad) look(allocated int64, collections uint64) (busy bool) {
 func (l Limit) headroomPercent(live, scanned int64, busy bool) int {
 	live = max(live, 16<<20)
 	least := min(max(live, 64<<20), 128<<20) // or a small heap is collected many times a second under load
-	if busy {
-		least = max(least, min(int64(l)/16, 8*scanned, 256<<20))
-	}
 	most := max(min(live/2, 512<<20), live*3/10)
 	if busy {
-		most = max(most, live)
+		least, most = max(least, min(int64(l)/16, 8*scanned, 256<<20)), live
 	}
 	return int(100 * max(least, live/10, min(4*scanned, most)) / live)
 }
