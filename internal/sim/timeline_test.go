@@ -2,6 +2,7 @@ package sim
 
 import (
 	"bytes"
+	"errors"
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -11,6 +12,8 @@ import (
 	"github.com/plinthdb/plinth/internal/format/keyspace"
 	"github.com/plinthdb/plinth/internal/format/raftlog"
 	"github.com/plinthdb/plinth/internal/state/machine"
+	"github.com/plinthdb/plinth/internal/storage/disk"
+	"github.com/plinthdb/plinth/internal/storage/wal"
 )
 
 // A modelLease is a lease that has been granted.
@@ -65,8 +68,14 @@ func (h *timeline) elected(p *process) {
 		failf("term %d is led twice: by member %d, and then by member %d", p.status.Term, other.id, p.id)
 	}
 	// Leading it twice takes a power cut and a race after this, which few seeds have.
-	if logged := p.logged().Term; logged < p.status.Term {
-		failf("member %d leads term %d with term %d on its disk, so it could lead it again", p.id, p.status.Term, logged)
+	switch logged, err := wal.Read(p.logOptions()); {
+	case errors.Is(err, disk.ErrDamaged) && p.flipped:
+		// A start passes over a flipped bit in a retired segment, but a later reading may no longer
+		// be able to tell that it is retired. The member would then be replaced, and lead nothing again.
+	case err != nil:
+		must(err)
+	case logged.Term < p.status.Term:
+		failf("member %d leads term %d with term %d on its disk, so it could lead it again", p.id, p.status.Term, logged.Term)
 	}
 	h.leaders[p.status.Term] = p
 }
