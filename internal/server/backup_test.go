@@ -146,6 +146,7 @@ func TestDeadDestinationDelaysNothingAndIsCaughtUp(t *testing.T) {
 	down.Store(true)
 	m.load("k", 30, 100<<10)
 	m.must("Compact revision:60 physical:true")
+	m.awaitLog("the backup has a gap") // until then, a bridge that was read before the compaction could get through
 	down.Store(false)
 	timeline := m.saved()[0]
 	if _, gaps := timeline.Stretches(); len(gaps) != 1 || gaps[0].From.Rev != 31 || m.backup.Counts.Gaps.Load() == 0 {
