@@ -59,6 +59,21 @@ func testClient() *Client {
 	return NewClient(new(net.Dialer).DialContext, secure.DialContext)
 }
 
+// newNode returns a node with no server. The caller must close it.
+func newNode(id membership.ID, url string, client *Client) *node {
+	n := &node{
+		self:     membership.Member{ID: id, PeerURLs: []string{url}},
+		registry: prometheus.NewRegistry(),
+		stepped:  make(chan *raftpb.Message, 4096), snapshots: make(chan received, 4),
+		unreachable: make(chan membership.ID, 1), gone: make(chan struct{}),
+	}
+	n.Transport = New(Config{
+		ID: id, ClusterID: testCluster, PeerURLs: n.self.PeerURLs, Client: client, Local: n, Witness: n, QueueBytes: 64 << 20,
+		Logger: slog.New(slog.NewTextHandler(&n.logs, nil)), Registerer: n.registry,
+	})
+	return n
+}
+
 func startNode(t testing.TB, id membership.ID) *node {
 	return startNodeAt(t, id, "http", "127.0.0.1:0")
 }
@@ -72,16 +87,7 @@ func startNodeAt(t testing.TB, id membership.ID, scheme, address string) *node {
 	if err != nil {
 		t.Fatal(err)
 	}
-	n := &node{
-		self:     membership.Member{ID: id, PeerURLs: []string{scheme + "://" + listener.Addr().String()}},
-		registry: prometheus.NewRegistry(),
-		stepped:  make(chan *raftpb.Message, 4096), snapshots: make(chan received, 4),
-		unreachable: make(chan membership.ID, 1), gone: make(chan struct{}),
-	}
-	n.Transport = New(Config{
-		ID: id, ClusterID: testCluster, PeerURLs: n.self.PeerURLs, Client: testClient(), Local: n, Witness: n, QueueBytes: 64 << 20,
-		Logger: slog.New(slog.NewTextHandler(&n.logs, nil)), Registerer: n.registry,
-	})
+	n := newNode(id, scheme+"://"+listener.Addr().String(), testClient())
 	handler := n.Handler()
 	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path == pathRaft {

@@ -2,8 +2,10 @@ package peer
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -12,6 +14,7 @@ import (
 	"sync/atomic"
 	"testing"
 	"testing/iotest"
+	"testing/synctest"
 
 	"go.etcd.io/raft/v3/raftpb"
 	"google.golang.org/protobuf/proto"
@@ -60,13 +63,18 @@ func TestAppendsKeepTheirOrderFromPostToStream(t *testing.T) {
 	for i := range uint64(count) {
 		a.Send(appendAfter(i+1, make([]byte, i*i%20_000)))
 	}
-	// On a slow machine a POST may be given up, so some may be missing. The rest must be in order.
-	for last, arrived := uint64(0), 0; last < count; arrived++ {
+	// On a slow machine a POST may be given up. Its message is then missing, or comes after later ones.
+	// The rest must be in order.
+	seen, late := map[uint64]bool{}, 0.0
+	for last := uint64(0); last < count; {
 		got := receive(t, b.stepped).GetIndex()
-		if got <= last || got != last+1 && a.metric(t, "peer_sent_failures_total") == 0 {
+		if got < last {
+			late++
+		}
+		if seen[got] || got != last+1 && a.metric(t, "peer_sent_failures_total") < max(1, late) {
 			t.Fatalf("got index %d after %d", got, last)
 		}
-		if last = got; arrived == 10 {
+		if seen[got], last = true, max(last, got); len(seen) == 11 {
 			b.SetPeers([]membership.Member{a.self})
 		}
 	}
@@ -121,6 +129,7 @@ func TestHeartbeatsPassAFullQueueOfEntries(t *testing.T) {
 func TestFollowsAPeerThatMoves(t *testing.T) {
 	a, b := startNode(t, 1), startNode(t, 2)
 	connect(t, a, b)
+	eventually(t, "the gauge", func() bool { return a.metric(t, "active_peers") == 1 }) // it is set after ActiveSince
 	since := a.ActiveSince(2)
 	a.SetPeers([]membership.Member{a.self, b.self})
 	if !a.ActiveSince(2).Equal(since) || a.metric(t, "active_peers") != 1 {
@@ -138,13 +147,30 @@ func TestFollowsAPeerThatMoves(t *testing.T) {
 	receive(t, moved.stepped)
 }
 
+// The messages' last chance is brief, so this runs on a clock that a busy machine cannot move.
 func TestQueuedMessagesOutliveTheirPeersRemoval(t *testing.T) {
-	a, b := startNode(t, 1), startNode(t, 2)
-	connect(t, a, b)
-	a.Send(message(raftpb.MsgApp))
-	a.SetPeers(nil)
-	receive(t, b.stepped)
-	eventually(t, "the series to go", func() bool { return a.metric(t, "peer_sent_bytes_total") == 0 })
+	synctest.Test(t, func(t *testing.T) {
+		noDial := func(context.Context, string, string) (net.Conn, error) { return nil, errors.ErrUnsupported }
+		a := newNode(1, "http://127.0.0.1:1", NewClient(noDial, noDial))
+		defer a.Close()
+		a.SetPeers([]membership.Member{{ID: 2, PeerURLs: []string{"http://127.0.0.1:2"}}})
+		near, far := net.Pipe()
+		go a.link(2).queues[entryStream].serve(near)
+		sent := []*raftpb.Message{appendAfter(1, []byte("being written")), appendAfter(2, []byte("queued"))}
+		for _, m := range sent {
+			synctest.Wait()
+			a.Send(m)
+		}
+		a.SetPeers(nil)
+		synctest.Wait()
+		d := newDecoder(far, entryStream, 1, 2)
+		for _, want := range sent {
+			if got, err := d.next(); !proto.Equal(got, want) {
+				t.Fatalf("got %v, %v, want %v", got, err, want)
+			}
+		}
+		eventually(t, "the series to go", func() bool { return a.metric(t, "peer_sent_bytes_total") == 0 })
+	})
 }
 
 func TestLearnsOfItsRemoval(t *testing.T) {
@@ -236,7 +262,7 @@ func TestDoesNotListenToEtcd35(t *testing.T) {
 	defer old.Close()
 	a := startNode(t, 1)
 	a.SetPeers([]membership.Member{{ID: 2, PeerURLs: []string{old.URL}}})
-	eventually(t, "a few attempts", func() bool { return dials.Load() > 4 })
+	eventually(t, "a few attempts", func() bool { return dials.Load() > 4 && a.logs.count(logRefusedPeer) > 0 })
 	if err := a.link(2).post(t.Context(), message(raftpb.MsgVote)); !errors.Is(err, errTooOld) {
 		t.Errorf("POST: %v", err)
 	}
