@@ -24,6 +24,7 @@ import (
 type cluster struct {
 	bucket.Memory
 	t        *testing.T
+	random   *rand.Rand
 	now      time.Time
 	at       archive.Point
 	members  []*member
@@ -71,12 +72,12 @@ func (m *member) restart() {
 	journal.start = c.at
 	journal.lose(c.at)
 	m.Uploader = New(Config{
-		Archive: archive.Archive{Bucket: c}, Member: m, Journal: journal, Retention: 24 * time.Hour, Random: rand.Uint64, Logger: slog.New(slog.DiscardHandler),
+		Archive: archive.Archive{Bucket: c}, Member: m, Journal: journal, Retention: 24 * time.Hour, Random: c.random.Uint64, Logger: slog.New(slog.DiscardHandler),
 	})
 }
 
 func newCluster(t *testing.T, size int) *cluster {
-	c := &cluster{t: t, now: time.Date(2026, 3, 1, 0, 0, 0, 0, time.UTC)}
+	c := &cluster{t: t, random: rand.New(rand.NewPCG(1, 1)), now: time.Date(2026, 3, 1, 0, 0, 0, 0, time.UTC)}
 	c.at = archive.Point{Index: 1, Term: 1, Rev: 1, Time: archive.MillisOf(c.now)}
 	for range size {
 		m := &member{c: c}

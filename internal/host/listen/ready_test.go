@@ -1,6 +1,7 @@
 package listen
 
 import (
+	"bufio"
 	"crypto/tls"
 	"errors"
 	"io"
@@ -52,9 +53,11 @@ func TestOnlyHTTPIsServedUntilReady(t *testing.T) {
 
 func TestAClientThatDoesNotWaitIsNotGreetedEarly(t *testing.T) {
 	c := dial(t, serve(t, Options{GRPCReady: make(chan struct{}), HandshakeTimeout: patience / 100}, "http://127.0.0.1:0"))
-	_, err := io.WriteString(c, http2.ClientPreface)
-	framer := http2.NewFramer(c, c)
-	must(t, errors.Join(err, framer.WriteSettings(), framer.WritePing(false, [8]byte{})))
+	// It all goes in one write, since a second would fail if the port had already timed out.
+	out := bufio.NewWriter(c)
+	_, err := io.WriteString(out, http2.ClientPreface)
+	framer := http2.NewFramer(out, c)
+	must(t, errors.Join(err, framer.WriteSettings(), framer.WritePing(false, [8]byte{}), out.Flush()))
 	if frame, err := framer.ReadFrame(); err == nil || !hungUp(err) {
 		t.Fatalf("got %v, %v, want the connection closed", frame, err)
 	}

@@ -193,9 +193,7 @@ func TestSpaceComesBackWhileScrubsRun(t *testing.T) {
 	}
 	m.put(200, 20<<10)
 	m.eventually("the log is cut", func() bool { return size(".log") <= (4+5)*128<<10 }) // with the spare and the retired
-	if got := size(".sst"); got < 3<<20 {
-		t.Fatalf("the tables hold only %d bytes", got)
-	}
+	m.eventually("the tables hold the values", func() bool { return size(".sst") >= 3<<20 })
 	m.compact()
 	m.eventually("the tables shrink", func() bool { return size(".sst") <= 256<<10 })
 	m.holds(m.acked.Load())

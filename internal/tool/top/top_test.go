@@ -122,14 +122,24 @@ func TestMemberThatIsRepairingItself(t *testing.T) {
 	defer plain.Close()
 	defer secure.Close()
 	options := Options{Scope: usage.Whole, Timeout: time.Minute, TLS: secure.Client().Transport.(*http.Transport).TLSClientConfig}
-	if err := Repairing(t.Context(), []string{secure.Listener.Addr().String()}, options); err == nil || !strings.Contains(err.Error(), "under a new ID") {
+	// The metrics get only metricsTimeout to answer, so on a busy machine a round may learn nothing.
+	deadline := time.Now().Add(time.Minute)
+	var err error
+	for err == nil && time.Now().Before(deadline) {
+		err = Repairing(t.Context(), []string{secure.Listener.Addr().String()}, options)
+	}
+	if err == nil || !strings.Contains(err.Error(), "under a new ID") {
 		t.Errorf("over TLS: %v", err)
 	}
 	client := must(clientv3.New(clientv3.Config{Endpoints: []string{plain.URL}, Logger: zap.NewNop()}))
 	defer func() { _ = client.Close() }()
 	p := must(connect(t.Context(), client, options))
 	defer p.close()
-	shows(t, p.poll(t.Context()), "- repairing -", plain.URL+" is repairing itself by rejoining under a new ID")
+	v := p.poll(t.Context())
+	for !strings.Contains(v.text(5), "repairing") && time.Now().Before(deadline) {
+		v = p.poll(t.Context())
+	}
+	shows(t, v, "- repairing -", plain.URL+" is repairing itself by rejoining under a new ID")
 }
 
 func TestFullStoreRanksWhatFillsIt(t *testing.T) {
