@@ -19,7 +19,7 @@ var tokenField = regexp.MustCompile(`token:"(.*)"`)
 
 func (m *member) login(user string) (_ *member, token string) {
 	m.t.Helper()
-	answer := m.call(fmt.Sprintf(`Authenticate name:%q password:%q`, user, secret))
+	answer := m.answer(fmt.Sprintf(`Authenticate name:%q password:%q`, user, secret), "token:")
 	found := tokenField.FindStringSubmatch(answer)
 	if found == nil {
 		m.t.Fatal(answer)

@@ -3,6 +3,7 @@ package server
 import (
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -14,13 +15,16 @@ func TestOnlyAColdValueWaitsForTheDisk(t *testing.T) {
 	for _, m := range members {
 		m.memory, m.disk = 64<<20, newTestDisk(1<<30)
 	}
-	leader, followers := roles(startAll(members))
+	leader, followers := startSteady(members)
 	m := followers[0]
 	leader.must(`Put key:"cold1" value:"first"`, `Put key:"cold2" value:"second"`, `Put key:"hot" value:"in use"`, `LeaseGrant ID:1 TTL:600`)
-	for i := range 400 {
-		check(t, leader.put(fmt.Sprint("k", i), 100<<10))
-		m.must(`Range key:"hot"`)
+	for i := range 400 { // so little memory allows a backlog of a few puts, past which a member refuses calls
+		eventually(t, "a put", func() bool { return leader.put(fmt.Sprint("k", i), 100<<10) == nil })
+		m.await(`Range key:"hot"`, "in use")
 	}
+	eventually(t, "the backends to catch up", func() bool {
+		return !slices.ContainsFunc(members, func(m *member) bool { return m.replica.Status().BacklogBytes > 0 })
+	})
 	m.expect(`Range key:"k" range_end:"l" limit:30`, "count:400")
 	m.expect(`Range key:"hot"`, "in use")
 	if m.replica.KV.Warm() {

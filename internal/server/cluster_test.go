@@ -99,8 +99,12 @@ func TestCatchUpBySnapshot(t *testing.T) {
 	expectSameData(all)
 }
 
+// slowHeartbeats is for a test of a handover. A leader hands over only to a member that has answered within two heartbeats.
+const slowHeartbeats = "--heartbeat-interval=500"
+
 func TestLeasesAreRenewedThroughAFollowerAcrossAHandover(t *testing.T) {
-	_, leader, followers := startThree(t)
+	t.Parallel()
+	leader, followers := startSteady(newCluster(t, 3, slowHeartbeats))
 	m := followers[0]
 	m.must(`LeaseGrant ID:1 TTL:600`, `LeaseGrant ID:2 TTL:500`)
 	renewals := m.stream("LeaseKeepAlive ID:1").expect("ID:1 TTL:600")
@@ -122,13 +126,15 @@ func TestLeasesAreRenewedThroughAFollowerAcrossAHandover(t *testing.T) {
 }
 
 func TestCloseHandsOverTheLeadership(t *testing.T) {
-	_, leader, followers := startThree(t)
+	t.Parallel()
+	leader, followers := startSteady(newCluster(t, 3, slowHeartbeats))
 	leader.must(`Put key:"k"`)
 	closing := leader.replica
 	leader.stop()
 	if next := closing.Status().Leader; next == 0 || next == closing.ID() {
 		t.Fatalf("the member stopped while its leader was %x", next)
 	}
+	roles(followers) // a member that has yet to hear of the handover would forward the put to nobody
 	followers[0].must(`Put key:"k"`)
 }
 
@@ -187,6 +193,7 @@ func (m *member) diverge() {
 // refusesToServe starts a member, and requires that it stops before it serves, for the given reason.
 func (m *member) refusesToServe(reason string) {
 	m.t.Helper()
+	defer m.addFlags(unhurried)() // it would go on without the word of a peer that is late
 	err := m.open()
 	if err == nil {
 		select {
@@ -232,9 +239,10 @@ func TestDifferenceWithNoMajorityRaisesCorrupt(t *testing.T) {
 }
 
 func TestInitialCorruptCheckComparesHistory(t *testing.T) {
-	_, _, followers := startThree(t)
+	all, _, followers := startThree(t)
 	m := followers[0]
 	m.must(`Put key:"k" value:"right"`, `Put key:"k" value:"later"`) // so the fingerprints agree
+	expectSameData(all)
 	m.diverge()
 	m.flags = append(slices.Clone(m.flags), "--feature-gates=InitialCorruptCheck=true")
 	m.refusesToServe("data inconsistency")

@@ -56,7 +56,11 @@ func staysOut(why string, members ...*member) {
 	eventually(t, why, func() bool {
 		return slices.ContainsFunc(members, func(m *member) bool { return strings.Contains(m.logged.String(), why) })
 	})
-	eventually(t, "no leader", func() bool { return members[0].replica.Status().NoLeader })
+	// A member among foreign peers stops after as long as it takes to give up on a leader, so either may come first.
+	eventually(t, "no leader", func() bool {
+		s := members[0].replica.Status()
+		return s.NoLeader || s.Leader == 0 && errors.Is(members[0].Err(), history.ErrForeign)
+	})
 }
 
 func TestMemberThatHasLostItsPastCannotOutvoteAWrite(t *testing.T) {
@@ -160,6 +164,7 @@ func TestAddressMayChange(t *testing.T) {
 	m.flag("--initial-cluster", m.name+"="+m.peerURL)
 	m.refusesToServe("etcdctl member update")
 	all[1].await(fmt.Sprintf("MemberUpdate ID:%d peerURLs:%q", uint64(id), m.peerURL), "header")
+	m.addFlags(unhurried) // only a peer can tell it of the update
 	m.start()
 	m.must(`Put key:"k"`)
 
@@ -247,7 +252,7 @@ func TestRestoreBeginsANewHistory(t *testing.T) {
 	old.must(`Put key:"k" value:"backup"`)
 	backup := old.backUp()
 	// The second time, even the cluster's ID is the same as that of the member that was left out.
-	for _, why := range []string{"cluster ID mismatch", "emptied, set back or copied"} {
+	for round, why := range []string{"cluster ID mismatch", "emptied, set back or copied"} {
 		old.must(`Put key:"k" value:"abandoned"`)
 		stopAll(all...)
 		for _, m := range restored {
@@ -256,6 +261,11 @@ func TestRestoreBeginsANewHistory(t *testing.T) {
 		startAll(restored)
 		staysOut(why, old)
 		restored[0].expect(`Range key:"k"`, `value:"backup"`)
+		if round == 0 { // among the members of another cluster, it stops by itself
+			if err := old.failure(); !errors.Is(err, history.ErrForeign) {
+				t.Fatalf("the member that was left out has ended with %v", err)
+			}
+		}
 
 		stopAll(all...)
 		for _, m := range all {

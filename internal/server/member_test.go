@@ -30,13 +30,19 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/dynamicpb"
 
+	"github.com/plinthdb/plinth/internal/format/raftlog"
 	"github.com/plinthdb/plinth/internal/host/memory"
+	"github.com/plinthdb/plinth/internal/replication/consensus"
 	"github.com/plinthdb/plinth/internal/server/config"
 	"github.com/plinthdb/plinth/internal/storage/disk"
 )
 
 // patience bounds waits that end at once when all is well.
 const patience = 40 * time.Second
+
+// unhurried is for a member that must not take a busy machine for a failure. The election timeout
+// also bounds how long it waits for a peer's answer, and for a write's outcome.
+const unhurried = "--election-timeout=10000"
 
 // A member is a server in this process, and a connection to it. It outlasts a restart.
 type member struct {
@@ -134,10 +140,51 @@ func startAll(members []*member) []*member {
 	for _, m := range members {
 		check(m.t, m.open())
 	}
+	return awaitAll(members)
+}
+
+// awaitAll waits until the members are ready, and each has applied and logged the others' arrival.
+// One that is stopped sooner may not know that its peers have ever run.
+func awaitAll(members []*member) []*member {
+	var arrived raftlog.Index
 	for _, m := range members {
 		m.awaitReady()
+		arrived = max(arrived, m.replica.Applied().Index)
 	}
+	eventually(members[0].t, "the members to know of each other", func() bool {
+		return len(members) == 1 || !slices.ContainsFunc(members, func(m *member) bool {
+			return min(m.replica.Applied().Index, m.replica.Status().Durable) < arrived
+		})
+	})
 	return members
+}
+
+// startSteady starts new members whose leader stays until it is stopped. It winds their clocks
+// forward at the start and at the end, so that the long election timeout costs no time.
+func startSteady(members []*member) (leader *member, followers []*member) {
+	first := members[0]
+	for _, m := range members {
+		m.addFlags(unhurried)
+		check(m.t, m.open())
+	}
+	first.t.Cleanup(func() { // a leader would wait for a handover to a member that is stopping too
+		stopAll(slices.DeleteFunc(slices.Clone(members), func(m *member) bool { return m.Server == nil || m.replica.Leading() != 0 })...)
+		for _, m := range members {
+			if m.Server != nil {
+				m.replica.Call(func(d *consensus.Driver) { d.Tick(); d.Tick(); d.Tick() }) // it then has no successor
+			}
+		}
+	})
+	r := first.replica
+	eventually(first.t, "an election", func() bool {
+		r.Call(func(d *consensus.Driver) {
+			for i := 0; i < d.ElectionTicks && r.Status().Leader == 0; i++ {
+				d.Tick()
+			}
+		})
+		return r.Status().Leader != 0
+	})
+	return roles(awaitAll(members))
 }
 
 func startOne(t *testing.T, flags ...string) *member { return startAll(newCluster(t, 1, flags...))[0] }
@@ -282,9 +329,36 @@ func (s *stream) expect(want string) *stream {
 
 func (m *member) call(line string) string { m.t.Helper(); return m.stream(line).next() }
 
+// despiteElections makes an attempt, and repeats it if the member was unavailable and an election
+// accounts for that. A busy machine may cause one at any time.
+func (m *member) despiteElections(attempt func() (unavailable bool)) {
+	r := m.replica
+	for began := time.Now(); ; {
+		changes, leader := r.Counts.LeaderChanges.Load(), r.Status().Leader
+		if !attempt() || leader != 0 && leader == r.Status().Leader && changes == r.Counts.LeaderChanges.Load() {
+			return
+		}
+		ctx, cancel := context.WithDeadline(m.ctx, began.Add(patience))
+		err := cmp.Or(r.Await(ctx, func() bool { return r.Status().Leader != 0 }), ctx.Err())
+		if cancel(); err != nil {
+			return
+		}
+	}
+}
+
+// answer is call, despite elections. A wrong answer is never asked for again.
+func (m *member) answer(line, want string) (got string) {
+	m.t.Helper()
+	m.despiteElections(func() bool {
+		got = m.call(line)
+		return !matches(got, want) && (matches(got, "error Unavailable:") || strings.Contains(got, `errors:"etcdserver: no leader"`))
+	})
+	return got
+}
+
 func (m *member) expect(line, want string) {
 	m.t.Helper()
-	if got := m.call(line); !matches(got, want) {
+	if got := m.answer(line, want); !matches(got, want) {
 		m.t.Fatalf("%s: %.200s\ngot  %.300s\nwant %s", m.name, line, got, want)
 	}
 }
@@ -332,7 +406,14 @@ func (m *member) get(path string) (code int, body string) {
 func (m *member) expectProbes(want int, paths ...string) {
 	m.t.Helper()
 	for _, path := range paths {
-		if code, body := m.get(path); code != want {
+		var code int
+		var body string
+		m.despiteElections(func() bool {
+			code, body = m.get(path)
+			needsLeader := path == "/health" || path == "/readyz"
+			return needsLeader && code != want && code == http.StatusServiceUnavailable
+		})
+		if code != want {
 			m.t.Fatalf("%s%s: got %d, want %d: %s", m.name, path, code, want, body)
 		}
 	}

@@ -124,6 +124,7 @@ func TestEmptiedMemberDoesNotFoundItsClusterAgain(t *testing.T) {
 	followers[1].must(`Range key:"k"`)
 	followers[0].stop()
 	check(t, os.RemoveAll(followers[0].dir))
+	followers[0].addFlags(unhurried)
 	followers[0].expectRefusal("has already been bootstrapped")
 }
 

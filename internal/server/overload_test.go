@@ -94,7 +94,7 @@ func TestListThatWaitedSeesNothingThatItMayNoLongerRead(t *testing.T) {
 
 func TestAbandonedWriteKeepsItsRoomUntilItIsApplied(t *testing.T) {
 	t.Parallel()
-	m := startOne(t)
+	m := startOne(t, unhurried)
 	m.disk.freeze()
 	ctx, giveUp := context.WithCancel(m.ctx)
 	m.with(ctx).stream(`Put key:"k"`)
@@ -165,14 +165,14 @@ func TestThoseWhoWaitForALockLeaveItsHolderAStream(t *testing.T) {
 func TestRenewalsProbesAndHeartbeatsPassAFloodOfWrites(t *testing.T) {
 	for _, role := range []string{"leader", "follower"} {
 		t.Run(role, func(t *testing.T) {
-			all, leader, followers := startThree(t, "--backlog-bytes=4194304")
-			flooded := leader
+			all, leader, _ := startThree(t, "--backlog-bytes=4194304")
+			leader.prepareEveryRead()
+			expectSameData(all)
+			leader, followers := roles(all) // the lead may have moved by now
+			flooded, term := leader, leader.replica.Status().Term
 			if role == "follower" {
 				flooded = followers[0]
 			}
-			leader.prepareEveryRead()
-			expectSameData(all)
-			term := leader.replica.Status().Term
 			for _, m := range all {
 				m.disk.freeze()
 			}
@@ -252,9 +252,8 @@ func TestLargeWritesWaitToArrive(t *testing.T) {
 	check(t, err)
 	release()
 	burst.Wait()
-	if m.expect(`Range key:"k" keys_only:true`, fmt.Sprint("version:", puts)); m.held(memory.Arrivals) != 0 {
-		t.Errorf("%d bytes are still held", m.held(memory.Arrivals))
-	}
+	m.expect(`Range key:"k" keys_only:true`, fmt.Sprint("version:", puts))
+	eventually(t, "the memory to come back", func() bool { return m.held(memory.Arrivals) == 0 })
 }
 
 func TestStreamsOfAConnectionAreBounded(t *testing.T) {

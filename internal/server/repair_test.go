@@ -17,9 +17,12 @@ import (
 // byHand is for the tests of what a member finds, which a repair would hide.
 const byHand = "--self-repair=false"
 
-// startAndRepair does what the command does, until the member is whole.
+// startAndRepair does what the command does, until the member has been repaired.
+// That it is whole is not enough, since it serves for a while if its peers are late with their fingerprints.
 func (m *member) startAndRepair() {
 	m.t.Helper()
+	repairs := func() int { return strings.Count(m.logged.String(), "this member has repaired itself") }
+	before := repairs()
 	check(m.t, m.open())
 	eventually(m.t, "a whole member", func() bool {
 		if m.Err() != nil {
@@ -29,7 +32,7 @@ func (m *member) startAndRepair() {
 			}
 			check(m.t, m.open())
 		}
-		return m.replica.Whole() && m.ledger.notWhole() == nil
+		return repairs() > before && m.replica.Whole() && m.ledger.notWhole() == nil
 	})
 }
 
@@ -102,10 +105,18 @@ func TestPleaFromElsewhereChangesNothing(t *testing.T) {
 	id := victim.replica.ID()
 	victim.stop()
 	eventually(t, "silence", func() bool { return leader.replica.Silence(id) > 3*leader.config.Cluster.ElectionTimeout })
+	rest := []*member{leader, followers[1]}
 	for _, plea := range []repair.Plea{
 		{Kind: repair.State, Member: id}, {Kind: repair.Member, Member: id, NewID: 7}, {Kind: repair.Member, Name: victim.name, PeerURLs: []string{freeURL()}, NewID: 7},
 	} {
-		if reply := leader.ports.peerClient.Plead(leader.ctx, leader.peerURL, plea); reply.Verdict != repair.Wait || !strings.Contains(reply.Reason, "does not answer at") || reply.Loan != 0 {
+		var reply repair.Reply
+		eventually(t, "a leader that lasts through the plea", func() bool {
+			leader, _ = roles(rest)
+			term := leader.replica.Leading()
+			reply = leader.ports.peerClient.Plead(leader.ctx, leader.peerURL, plea)
+			return term != 0 && term == leader.replica.Leading()
+		})
+		if reply.Verdict != repair.Wait || !strings.Contains(reply.Reason, "does not answer at") || reply.Loan != 0 {
 			t.Errorf("%+v is answered %+v", plea, reply)
 		}
 	}
@@ -119,7 +130,7 @@ func TestRemovedMemberIsNotRepaired(t *testing.T) {
 	m, id := followers[0], followers[0].replica.ID()
 	m.stop()
 	m.spoil("plinth/log/*.log")
-	leader.must(fmt.Sprintf("MemberRemove ID:%d", uint64(id)))
+	leader.await(fmt.Sprintf("MemberRemove ID:%d", uint64(id)), "header") // it is refused until the leader has noticed the stop
 	m.expectRefusal("permanently removed")
 }
 

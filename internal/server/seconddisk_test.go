@@ -97,7 +97,7 @@ func TestChangeOfMembershipOvertakesSlowedWrites(t *testing.T) {
 
 func TestFullSecondDiskRefusesNoWrite(t *testing.T) {
 	t.Parallel()
-	m, second := startWithSecondDisk(t)
+	m, second := startWithSecondDisk(t, unhurried)
 	second.fill()
 	m.disk.freeze()
 	stalled := make(chan error)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -49,15 +50,23 @@ func (m *member) prepareEveryRead() {
 	m.must(`LeaseGrant ID:1 TTL:600`, `Put key:"k" value:"before" lease:1`, `UserAdd name:"u" password:"p"`, `RoleAdd name:"r"`)
 }
 
+var stallLine = regexp.MustCompile(`disk stall .*`)
+
 func TestFrozenDiskDelaysOnlyWrites(t *testing.T) {
 	t.Parallel()
-	m := startOne(t)
+	m := startOne(t, unhurried)
 	m.prepareEveryRead()
 	watch := m.stream(`Watch create_request:{key:"k"}`).expect("created:true")
 	m.disk.freeze()
 	write, answered := m.stream(`Put key:"k" value:"after"`), make(chan string, 1)
 	go func() { answered <- write.next() }()
-	m.awaitLog("disk stall began")
+	// A busy machine may add stalls of its own, before this one and after it.
+	stallLines := func() []string { return stallLine.FindAllString(m.logged.String(), -1) }
+	var frozen int
+	eventually(t, "the write to wait in a stall", func() bool {
+		frozen = len(stallLines())
+		return m.replica.Pending() > 0 && frozen%2 == 1
+	})
 	m.expectEveryRead()
 	if len(answered) > 0 {
 		t.Fatalf("the write was answered while the disk was frozen: %s", <-answered)
@@ -67,15 +76,18 @@ func TestFrozenDiskDelaysOnlyWrites(t *testing.T) {
 		t.Fatal(answer)
 	}
 	watch.expect(`value:"after"`)
-	m.awaitLog("disk stall ended")
-	if log := m.logged.String(); strings.Count(log, "disk stall") != 2 || !strings.Contains(log, "writes-waited=1 ") {
-		t.Fatal("want one line at each end of the stall, the second with the write that waited")
+	eventually(t, "the stall's end", func() bool { return len(stallLines()) > frozen })
+	lines := stallLines()
+	for i, line := range lines {
+		if strings.HasPrefix(line, "disk stall began") != (i%2 == 0) || i == frozen && !strings.Contains(line, "writes-waited=1 ") {
+			t.Fatalf("want one line at each end of the stall, the second with the write that waited: %q", lines)
+		}
 	}
 }
 
 func TestRenewalThatWaitsForTheDiskHoldsUpNoOther(t *testing.T) {
 	t.Parallel()
-	m := startOne(t)
+	m := startOne(t, unhurried)
 	m.must(`LeaseGrant ID:1 TTL:600`, `LeaseGrant ID:2 TTL:30`)
 	_, err := m.replica.Propose(m.ctx, &pb.InternalRaftRequest{LeaseCheckpoint: &pb.LeaseCheckpointRequest{Checkpoints: []*pb.LeaseCheckpoint{{ID: 1, Remaining_TTL: 540}}}})
 	check(t, err)

@@ -49,7 +49,9 @@ func TestAMemberThatIsNotReadyTakesNoCalls(t *testing.T) {
 }
 
 func TestClientsTakeWritesPastAMemberThatIsBehind(t *testing.T) {
-	all, leader, followers := startThree(t, "--backlog-bytes=1048576")
+	t.Parallel()
+	all := newCluster(t, 3, "--backlog-bytes=1048576")
+	leader, followers := startSteady(all)
 	stalled := followers[0]
 	stalled.disk.freeze()
 	leader.load("k", 60, 64<<10)

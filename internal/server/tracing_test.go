@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	collectorpb "go.opentelemetry.io/proto/otlp/collector/trace/v1"
@@ -92,7 +93,7 @@ func TestPutsSpansJoinTheCallersTrace(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			c := &collector{}
-			m := pick(roles(startAll(newCluster(t, 3, c.serve(t, "--distributed-tracing-service-name=store", "--distributed-tracing-instance-id=first")...))))
+			m := pick(startSteady(newCluster(t, 3, c.serve(t, "--distributed-tracing-service-name=store", "--distributed-tracing-instance-id=first")...)))
 			m.must(`DeleteRange key:"k"`)
 			m.traced(notSampled).must(`DeleteRange key:"k"`)
 			m.traced(sampled).must(`Put key:"private-key" value:"private-value"`, `Range key:"private-key"`, `UserAdd name:"private-user" password:"private-password"`)
@@ -132,11 +133,12 @@ func TestPutsSpansJoinTheCallersTrace(t *testing.T) {
 func TestSpanOfTheSyncCoversAStall(t *testing.T) {
 	t.Parallel()
 	c := &collector{}
-	m := startOne(t, c.serve(t, "--distributed-tracing-sampling-rate=1000000")...)
+	m := startOne(t, c.serve(t, "--distributed-tracing-sampling-rate=1000000", unhurried)...)
 	m.must(`DeleteRange key:"k"`)
 	m.disk.freeze()
 	write := m.stream(`Put key:"k"`)
-	m.awaitLog("disk stall began")
+	eventually(t, "the proposal", func() bool { return m.replica.Pending() > 0 })
+	time.Sleep(stallAfter) // the stall that the log reports may have begun long before the put
 	m.disk.thaw()
 	write.expect("revision:2")
 	put, stages := c.await(t, "etcdserverpb.KV/Put")
