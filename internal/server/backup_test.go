@@ -2,9 +2,11 @@ package server
 
 import (
 	"fmt"
+	"io/fs"
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -33,6 +35,8 @@ func backupFlags(t *testing.T, url string) []string {
 // saved waits until m's backup can restore its present, and returns the timelines.
 func (m *member) saved() (timelines []*archive.Timeline) {
 	m.t.Helper()
+	// A new cluster decides its version in its own time, and that is a change to save too.
+	eventually(m.t, "the cluster's version", func() bool { return !m.replica.Alone() || m.replica.Cluster().Version != "" })
 	m.must(`Range key:"barrier"`)
 	rev := m.replica.KV.View().Rev
 	eventually(m.t, "the backup to catch up", func() bool {
@@ -191,18 +195,23 @@ func TestDirectoryThatIsSetBackBeginsATimeline(t *testing.T) {
 
 func TestIdleClusterUploadsNothing(t *testing.T) {
 	t.Parallel()
-	m := startOne(t, backupFlags(t, buckettest.FileURL(t.TempDir()))...)
+	dir := t.TempDir()
+	m := startOne(t, backupFlags(t, buckettest.FileURL(dir))...)
 	m.must(`Put key:"k"`)
 	m.saved()
-	u := m.backup
-	before := u.Counts.Objects.Load()
+	// The uploader's own count may still lack the last object when that is in the backup.
+	objects := func() (names []string) {
+		check(t, filepath.WalkDir(dir, func(name string, _ fs.DirEntry, err error) error { names = append(names, name); return err }))
+		return names
+	}
+	u, before := m.backup, objects()
 	for _, later := range []time.Duration{time.Minute, time.Hour} {
 		m.must(`Txn compare:{key:"k" target:VERSION version:9} success:{request_put:{key:"k"}}`)
 		if age := u.Unsaved(time.Now().Add(later)); age != 0 {
 			t.Fatalf("a write that changed nothing counts as unsaved for %s", age)
 		}
 	}
-	if m.stop(); u.Counts.Objects.Load() != before {
+	if m.stop(); !slices.Equal(objects(), before) {
 		t.Fatal("a stop saved an object with nothing in it")
 	}
 }
