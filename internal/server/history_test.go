@@ -289,7 +289,12 @@ func TestDifferentBackupsFormNoCluster(t *testing.T) {
 	}
 	staysOut("different backups", all...)
 
-	stopAll(all...)
+	for _, m := range all { // each is about to stop by itself, or has
+		err := m.Close()
+		if m.Server = nil; err != nil && !errors.Is(err, history.ErrForeign) {
+			t.Errorf("%s: %v", m.name, err)
+		}
+	}
 	all[0].restore(backups[0], all[0])
 	all[0].refusesToServe("restored as the only member")
 }
