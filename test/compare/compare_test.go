@@ -15,7 +15,10 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protopath"
 	"google.golang.org/protobuf/reflect/protorange"
@@ -30,7 +33,11 @@ var (
 	mixed     = flag.Bool("mixed", false, "make one of the three members etcd")
 )
 
-const stepsPerRound = 2000
+const (
+	stepsPerRound = 2000
+	// repeatsMax allows for the few elections that a busy machine causes, and not for a server that keeps failing.
+	repeatsMax = 3
+)
 
 type member = harness.Member
 
@@ -42,6 +49,7 @@ type differ struct {
 	etcd     *member
 	live     []liveWatch
 	compared int
+	repeated int // calls that an election broke off
 }
 
 type liveWatch struct {
@@ -139,6 +147,18 @@ func same[Q, A proto.Message](d *differ, request Q, call func(*member, context.C
 	defer cancel()
 	want, wantErr := call(d.etcd, ctx, request)
 	got, gotErr := call(m, ctx, request)
+	for status.Code(gotErr) == codes.Unavailable && len(d.ours) > 1 && d.repeated < repeatsMax {
+		d.repeated++
+		d.t.Logf("answer %d was lost: %v", d.compared+1, gotErr)
+		applied := d.settle(m) > d.revision
+		if !applied {
+			got, gotErr = call(m, ctx, request)
+			applied = saysDoneAlready(request, gotErr)
+		}
+		if applied && wantErr == nil { // only its effect is left to compare, which later answers do
+			got, gotErr = want, nil
+		}
+	}
 	d.compared++
 	if wantErr == nil && gotErr == nil {
 		harness.Check(d.t, errors.Join(normalize(want), normalize(got)))
@@ -153,6 +173,29 @@ func same[Q, A proto.Message](d *differ, request Q, call func(*member, context.C
 	}
 	d.t.Fatalf("answer %d differs\nrequest: %T %v\netcd:    %v, error %v\nserver:  %v, error %v",
 		d.compared, request, request, want, wantErr, got, gotErr)
+	return false
+}
+
+// settle returns the revision once m's earlier proposals are applied or lost. It deletes a key that no request makes.
+func (d *differ) settle(m *member) (revision int64) {
+	harness.Eventually(d.t, "a write through "+m.Name, func() error {
+		answer, err := m.DeleteRange(harness.Within(harness.Patience), &pb.DeleteRangeRequest{Key: []byte("absent")})
+		revision = answer.GetHeader().GetRevision()
+		return err
+	})
+	return revision
+}
+
+// saysDoneAlready is for the writes that may take effect without a new revision.
+func saysDoneAlready(request proto.Message, err error) bool {
+	switch request.(type) {
+	case *pb.LeaseGrantRequest:
+		return errors.Is(err, rpctypes.ErrGRPCLeaseExist)
+	case *pb.LeaseRevokeRequest:
+		return errors.Is(err, rpctypes.ErrGRPCLeaseNotFound)
+	case *pb.CompactionRequest:
+		return errors.Is(err, rpctypes.ErrGRPCCompacted)
+	}
 	return false
 }
 

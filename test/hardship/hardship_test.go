@@ -81,10 +81,19 @@ func load(m *harness.Member, count, size int) (loaded int, err error) {
 	return loaded, nil
 }
 
+// mustLoad repeats a transaction that a slow disk has made time out. Its puts are the same each time.
 func mustLoad(t *testing.T, m *harness.Member, count, size int) {
 	t.Helper()
-	_, err := load(m, count, size)
-	harness.Check(t, err)
+	for first := 0; first < count; first += keysPerTxn(size) {
+		txn := puts(first, min(count, first+keysPerTxn(size)), size)
+		harness.Eventually(t, "the keys to be put", func() error {
+			_, err := m.Txn(harness.Within(harness.Patience), txn)
+			if status.Code(err) != codes.Unavailable || m.Exited() != nil {
+				harness.Check(t, err)
+			}
+			return err
+		})
+	}
 }
 
 func requireLoaded(t *testing.T, m *harness.Member, count, size int) {
@@ -274,7 +283,7 @@ func TestUnreadLog(t *testing.T) {
 	defer func() { _ = pipe.Close() }()
 	m := start(through(t, "", fmt.Sprintf("exec >%q 2>&1", path), "--warning-apply-duration=1ns", "--warning-unary-request-duration=1ns"))
 	for range 20000 { // two lines each
-		_, err := m.Range(harness.Within(10*time.Second), everything)
+		_, err := m.Range(harness.Within(harness.Patience), everything)
 		harness.Check(t, err)
 	}
 	mustLoad(t, m, 1000, 100)

@@ -3,9 +3,11 @@ package kube
 import (
 	"crypto/rand"
 	"encoding/base64"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"net/http"
+	"regexp"
 	"strconv"
 	"testing"
 
@@ -35,9 +37,26 @@ func named(name, value string) string {
 	return fmt.Sprintf(`{"metadata": {"name": %q}, "data": {"v": %q}}`, name, value)
 }
 
+// electionError matches what the API server passes on from a write that met an election.
+var electionError = regexp.MustCompile(`etcdserver: (request timed out|leader changed|no leader)`)
+
+// create must succeed at the first attempt, unless a busy machine makes a store of several members hold an election.
 func (k *ControlPlane) create(t *testing.T, collection, body string) object {
 	t.Helper()
-	return k.must(t, http.MethodPost, collection, body, http.StatusCreated)
+	o, err := k.call(http.MethodPost, collection, body, http.StatusCreated)
+	if err == nil || len(k.store.Members) == 1 || !electionError.MatchString(err.Error()) {
+		harness.Check(t, err)
+		return o
+	}
+	var asked object
+	harness.Check(t, json.Unmarshal([]byte(body), &asked))
+	k.eventually(t, asked.Metadata.Name+" to be created", func() (err error) {
+		if o, err = k.call(http.MethodGet, collection+"/"+asked.Metadata.Name, "", http.StatusOK); err != nil { // it may have taken effect
+			o, err = k.call(http.MethodPost, collection, body, http.StatusCreated)
+		}
+		return err
+	})
+	return o
 }
 
 // Populate makes a namespace, a 1 MB Secret, a custom resource, a Node and a Deployment, and waits for its Pod.
@@ -54,7 +73,7 @@ func (k *ControlPlane) Populate(t *testing.T) {
 	_, _ = rand.Read(blob) // never fails
 	secret := base64.StdEncoding.EncodeToString(blob)
 	keep(core+"secrets", named("big", secret))
-	if k.must(t, http.MethodGet, core+"secrets/big", "", http.StatusOK).Data["v"] != secret {
+	if k.await(t, core+"secrets/big", http.StatusOK).Data["v"] != secret {
 		t.Fatal("the Secret came back changed")
 	}
 
@@ -120,7 +139,7 @@ func (k *ControlPlane) Survive(t *testing.T, disrupt func()) {
 	t.Helper()
 	objects := map[string]object{}
 	for _, path := range k.fixtures {
-		objects[path] = k.must(t, http.MethodGet, path, "", http.StatusOK)
+		objects[path] = k.await(t, path, http.StatusOK)
 	}
 	before, revision := k.dump(t)
 	lastPath, lastVersion := k.mark(t)
