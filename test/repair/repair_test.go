@@ -3,6 +3,7 @@ package repair
 
 import (
 	"bytes"
+	"encoding/binary"
 	"flag"
 	"fmt"
 	"math/rand/v2"
@@ -31,23 +32,45 @@ var harms = []string{
 	"", "plinth/state-*/*.sst", "plinth/log/*.log", "plinth/identity", "", "plinth/state-*/MANIFEST-*", "member", "", "plinth/state-*/OPTIONS-*", "plinth.repairs",
 }
 
-// flipBit damages the largest file that matches, before its closing zeros. It returns its name, or "" if there is none.
+// flipBit damages the part in use of one file that matches: the largest, or the log's segment with the
+// newest records, since the log may have given up any other. It returns its name, or "" if there is none.
 func flipBit(t *testing.T, rng *rand.Rand, pattern string) string {
 	paths, err := filepath.Glob(pattern)
 	harness.Check(t, err)
 	var path string
 	var data []byte
+	var best, used int
 	for _, candidate := range paths {
 		contents, err := os.ReadFile(candidate)
-		if harness.Check(t, err); len(bytes.TrimRight(contents, "\x00")) > len(bytes.TrimRight(data, "\x00")) {
-			path, data = candidate, contents
+		harness.Check(t, err)
+		end := len(bytes.TrimRight(contents, "\x00"))
+		rank := end
+		if filepath.Ext(candidate) == ".log" {
+			rank, end = lastRecord(contents)
+		}
+		if rank > best {
+			path, data, best, used = candidate, contents, rank, end
 		}
 	}
 	if path != "" {
-		data[rng.IntN(len(bytes.TrimRight(data, "\x00")))] ^= 1 << rng.IntN(8)
+		data[rng.IntN(used)] ^= 1 << rng.IntN(8)
 		harness.Check(t, os.WriteFile(path, data, 0o600))
 	}
 	return path
+}
+
+// lastRecord returns the number and the end of a segment's last record, by the layout in wal/record.go.
+// In a segment that is used again, older records follow it.
+func lastRecord(segment []byte) (seq, end int) {
+	const segmentHeaderBytes, recordHeaderBytes, alignment = 56, 24, 8
+	for end = segmentHeaderBytes; end+recordHeaderBytes <= len(segment); {
+		length, next := binary.LittleEndian.Uint64(segment[end+8:]), int(binary.LittleEndian.Uint64(segment[end+16:]))
+		if length == 0 || length > uint64(len(segment)-end-recordHeaderBytes) || next <= seq {
+			break
+		}
+		seq, end = next, end+recordHeaderBytes+(int(length)+alignment-1)/alignment*alignment
+	}
+	return seq, end
 }
 
 // awaitEqualData hashes every version on every member, which also finds damage that nobody has read yet.
