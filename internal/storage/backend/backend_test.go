@@ -262,7 +262,7 @@ func FuzzManifest(f *testing.F) {
 		check := func(data []byte, running bool) (err error) {
 			fs := vfs.NewMem()
 			must(t, errors.Join(disk.MakeDir(fs, dir), disk.WriteFile(fs, dir+"/"+name, slices.Clone(data)), disk.WriteFile(fs, dir+"/marker.manifest.000001."+name, nil)))
-			fuzztest.Bounded(t, len(data), func() { err = checkManifest(fs, dir, running) })
+			fuzztest.BoundedStateless(t, len(data), func() { err = checkManifest(fs, dir, running) })
 			if err != nil {
 				refused(t, err, "checksum", name, "restore a snapshot")
 			}
