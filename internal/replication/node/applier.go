@@ -30,7 +30,8 @@ func (n *Node) Apply(now time.Time) (worked bool, _ error) {
 		}
 	}
 	if len(a.taken) == 0 {
-		return n.machine.KV.Trim(), nil
+		const leaves = 32 // about as long as a batch of entries takes
+		return n.machine.KV.Trim() || n.machine.KV.Fold(leaves), nil
 	}
 	task := a.taken[0]
 	entries := task.Entries[:min(len(task.Entries), n.config.Steps.Entries)]

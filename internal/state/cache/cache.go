@@ -86,8 +86,10 @@ func (c *Cache) Fill(v *index.Version, data []byte) {
 	if len(data) != v.Size() {
 		invariant.Broken("the value of revision %d has %d bytes in the backend, and %d in the index", v.Rev, len(data), v.Size())
 	}
-	if v.Data() == nil && !v.Dropped() {
-		v.SetData(append(c.place(v), data...))
+	if v.Data() == nil && !v.Dropped() && !v.StandIn() {
+		if !v.OfferData(append(c.place(v), data...)) { // it has just been folded
+			c.disown(v)
+		}
 		c.trim(0)
 	}
 }
@@ -137,6 +139,13 @@ func (c *Cache) Release(v *index.Version) {
 	if v.Data() != nil {
 		c.evict(v)
 		c.garbage += wasteOf(v)
+	}
+}
+
+// disown accounts for a place that v has not taken.
+func (c *Cache) disown(v *index.Version) {
+	if c.garbage += wasteOf(v); v.Size() > smallBytesMax {
+		c.held.Add(-int64(v.Size()))
 	}
 }
 

@@ -82,6 +82,13 @@ func (c *Cache) pack(s *slab, evicting bool) {
 // Complete reports whether every current value is known to be in memory.
 func (c *Cache) Complete() bool { return !c.incomplete.Load() }
 
+// Lose notes that current values may be missing, whatever a refill under way has seen.
+func (c *Cache) Lose() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.markIncomplete()
+}
+
 func (c *Cache) markIncomplete() {
 	c.losses++
 	c.incomplete.Store(true)

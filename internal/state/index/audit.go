@@ -12,10 +12,13 @@ func (w *Writer) Audit() { w.root.audit(keyspace.Span{}) }
 
 func (n *node) audit(within keyspace.Span) {
 	keys, live := n.bounds, int64(0)
-	for _, cell := range n.cells {
-		keys = append(keys, cell.Key)
-		if cell.newest.Load().Live() {
+	for i := range n.cells {
+		keys = append(keys, n.key(i))
+		if n.liveAt(i, Latest) {
 			live++
+		}
+		if n.cells[i].Load().At(Latest).StandIn() {
+			invariant.Broken("key %d of %d in a leaf has a stand-in for its own cell", i, len(n.cells))
 		}
 	}
 	for i, child := range n.children {

@@ -51,7 +51,7 @@ func (w *Writer) Compact(rev keyspace.Revision, limit int, dropped func(*Version
 		if v := s.version; v.Dropped() || v.Live() && v.older.Load() == nil {
 			continue
 		}
-		if s.cell.trim(rev, func(v *Version) { w.bytes -= versionBytes; dropped(v) }) {
+		if s.cell.trim(rev, func(v *Version) { w.bytes -= versionBytes; w.changes.Add(1); dropped(v) }) {
 			w.removeCell(s.cell.Key)
 		} else if v := s.version; !v.Live() && !v.Dropped() {
 			w.lingering.push(s)
@@ -62,6 +62,8 @@ func (w *Writer) Compact(rev keyspace.Revision, limit int, dropped func(*Version
 
 func (w *Writer) removeCell(key string) {
 	w.bytes -= cellBytes + int64(len(key))
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	w.root = w.own(w.root)
 	w.remove(w.root, key)
 	for len(w.root.children) == 1 {

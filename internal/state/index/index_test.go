@@ -9,9 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/plinthdb/plinth/internal/format/schema"
-
 	"github.com/plinthdb/plinth/internal/format/keyspace"
+	"github.com/plinthdb/plinth/internal/format/schema"
 )
 
 // The model is one whole map per revision, from key to the revision that last put it.
@@ -38,7 +37,7 @@ func TestIndexMatchesModel(t *testing.T) {
 		}
 		w, states, snapshots := NewWriter(), model{{}}, []Tree{{}}
 		var compacted keyspace.Revision
-		versions := 0
+		versions, folded := 0, 0
 
 		for rev := keyspace.Revision(1); rev < 160; rev++ {
 			state := maps.Clone(states[rev-1])
@@ -53,7 +52,7 @@ func TestIndexMatchesModel(t *testing.T) {
 				} else {
 					continue
 				}
-				w.Add(w.Get(k), []byte(k), NewVersion(keyspace.RevisionKey{Rev: rev, Sub: sub}, kv))
+				w.Add(w.Unfold(w.Get(k)), []byte(k), NewVersion(keyspace.RevisionKey{Rev: rev, Sub: sub}, kv))
 				versions++
 			}
 			if random.IntN(10) == 0 {
@@ -62,6 +61,13 @@ func TestIndexMatchesModel(t *testing.T) {
 					more = w.Compact(compacted, 100, func(*Version) { versions-- })
 				}
 				w.Audit()
+			}
+			if seed%4 < 3 {
+				_, n := w.Fold(random.IntN(60), random.IntN(4) > 0)
+				folded += n
+				if k := key(); w.Get(k).At(Latest).StandIn() && w.Unfolder().Own([]byte(k), w.Get(k).At(Latest)).StandIn() {
+					t.Fatalf("seed %d: %s stayed folded", seed, k)
+				}
 			}
 			states, snapshots = append(states, state), append(snapshots, w.Snapshot())
 
@@ -83,6 +89,9 @@ func TestIndexMatchesModel(t *testing.T) {
 			}
 		}
 
+		if seed%4 == 1 && folded == 0 {
+			t.Fatalf("seed %d folded no key", seed)
+		}
 		w.Compact(Latest, math.MaxInt, func(*Version) { versions-- })
 		var want int64
 		for key := range states[len(states)-1] {

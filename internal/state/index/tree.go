@@ -2,7 +2,9 @@ package index
 
 import (
 	"slices"
+	"sort"
 	"strings"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/plinthdb/plinth/internal/format/keyspace"
@@ -10,6 +12,9 @@ import (
 
 // fanout is the most cells or children that a node holds.
 const fanout = 32
+
+// A slot holds a key's cell, or nil while the key is folded. In a node that readers may see, it changes only from nil.
+type slot = atomic.Pointer[Cell]
 
 type node struct {
 	// epoch is the writer's epoch when the node was made. A node of an earlier epoch may be
@@ -21,7 +26,8 @@ type node struct {
 	live    int64
 	changed keyspace.Revision
 
-	cells    []*Cell  // in a leaf
+	cells    []slot   // in a leaf
+	records  *records // in a leaf, for its empty slots
 	children []*node  // in an inner node, which has at least one
 	bounds   []string // bounds[i] is at most every key in children[i+1], and above every key before it
 	guide    guide    // to cells or bounds; copies of the node share it, so only its maker adds to it in place
@@ -30,7 +36,7 @@ type node struct {
 // reguide must follow a change of cells or bounds.
 func (n *node) reguide() {
 	if n.leaf() {
-		n.guide = newGuide(len(n.cells), func(i int) string { return n.cells[i].Key })
+		n.guide = newGuide(len(n.cells), n.key)
 	} else {
 		n.guide = newGuide(len(n.bounds), func(i int) string { return n.bounds[i] })
 	}
@@ -39,6 +45,36 @@ func (n *node) reguide() {
 func (n *node) leaf() bool { return n.children == nil }
 
 func (n *node) width() int { return len(n.cells) + len(n.children) }
+
+func (n *node) key(i int) string {
+	if cell := n.cells[i].Load(); cell != nil {
+		return cell.Key
+	}
+	key, _ := n.records.key(i)
+	return key
+}
+
+// cell returns a stand-in for a folded key.
+func (n *node) cell(i int) *Cell {
+	if cell := n.cells[i].Load(); cell != nil {
+		return cell
+	}
+	return n.records.standIn(i)
+}
+
+func (n *node) liveAt(i int, rev keyspace.Revision) bool {
+	if cell := n.cells[i].Load(); cell != nil {
+		return cell.At(rev).Live()
+	}
+	return n.records.rev(i) <= rev
+}
+
+func (n *node) leafFor(key string) *node {
+	for !n.leaf() {
+		n = n.children[n.childFor(key)]
+	}
+	return n
+}
 
 // childFor returns the position of the child that would hold key.
 func (n *node) childFor(key string) int {
@@ -52,7 +88,7 @@ func (n *node) childFor(key string) int {
 
 func (n *node) cellFor(key string) (int, bool) {
 	first, end := n.guide.narrow(key)
-	i, found := slices.BinarySearchFunc(n.cells[first:end], key, func(c *Cell, key string) int { return strings.Compare(c.Key, key) })
+	i, found := sort.Find(end-first, func(i int) int { return strings.Compare(key, n.key(first+i)) })
 	return first + i, found
 }
 
@@ -63,18 +99,18 @@ type Tree struct{ root *node }
 
 // Get returns the cell of a key that has any history, or nil.
 func (t Tree) Get(key string) *Cell {
-	n := t.root
-	for !n.leaf() {
-		n = n.children[n.childFor(key)]
-	}
+	n := t.root.leafFor(key)
 	if i, found := n.cellFor(key); found {
-		return n.cells[i]
+		return n.cell(i)
 	}
 	return nil
 }
 
-// Find is Get without the copy that making a string would cost. A search keeps nothing of its key.
-func (t Tree) Find(key []byte) *Cell { return t.Get(unsafe.String(unsafe.SliceData(key), len(key))) }
+// Find is Get without the copy that making a string would cost.
+func (t Tree) Find(key []byte) *Cell { return t.Get(borrow(key)) }
+
+// borrow is for a search, which keeps nothing of its key.
+func borrow(key []byte) string { return unsafe.String(unsafe.SliceData(key), len(key)) }
 
 // Ascend visits the keys in span that hold a value at rev, in order, until visit returns false.
 func (t Tree) Ascend(span keyspace.Span, rev keyspace.Revision, visit func(*Cell, *Version) bool) {
@@ -95,12 +131,19 @@ func (n *node) ascend(span keyspace.Span, rev keyspace.Revision, visit func(*Cel
 		return true
 	}
 	// Cells and versions are scattered. In a loop of their own, the processor fetches many at once.
+	var cells [fanout]*Cell
 	var versions [fanout]*Version
 	for i := first; i < end; i++ {
-		versions[i] = n.cells[i].At(rev)
+		cells[i] = n.cells[i].Load()
+		versions[i] = cells[i].At(rev)
 	}
 	for i := first; i < end; i++ {
-		if versions[i].Live() && !visit(n.cells[i], versions[i]) {
+		cell, v := cells[i], versions[i]
+		if cell == nil {
+			cell = n.records.standIn(i)
+			v = cell.At(rev)
+		}
+		if v.Live() && !visit(cell, v) {
 			return false
 		}
 	}
@@ -119,7 +162,7 @@ func (n *node) count(span keyspace.Span, rev keyspace.Revision) (total int64) {
 	for i := first; i < end; i++ {
 		if !n.leaf() {
 			total += n.children[i].count(narrow(span, i, first, end), rev)
-		} else if n.cells[i].At(rev).Live() {
+		} else if n.liveAt(i, rev) {
 			total++
 		}
 	}

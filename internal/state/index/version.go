@@ -1,14 +1,13 @@
 // Package index owns the in-memory history of every key: a counted B+tree whose leaves point to
-// chains of versions. One goroutine writes; any number read, without locks.
+// chains of versions, or hold cold keys folded into bytes. One goroutine writes; any number read, without locks.
 package index
 
 import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/plinthdb/plinth/internal/format/schema"
-
 	"github.com/plinthdb/plinth/internal/format/keyspace"
+	"github.com/plinthdb/plinth/internal/format/schema"
 )
 
 // A Version is one state of one key. Its exported fields never change. It is 64 bytes, and is all
@@ -55,7 +54,7 @@ func (v *Version) Size() int { return int(v.state.Load() >> flagBits) }
 // Data returns the encoded key-value, or nil if it is not in memory, as a delete's never is.
 // The bytes never change, and stay valid for as long as the caller keeps them.
 func (v *Version) Data() []byte {
-	if p := v.data.Load(); p != nil {
+	if p := v.data.Load(); p != nil && p != &standInMark {
 		return unsafe.Slice(p, v.Size())
 	}
 	return nil
@@ -63,6 +62,11 @@ func (v *Version) Data() []byte {
 
 // SetData says where in memory the encoded key-value is, or with nil that it has left. It is for the cache.
 func (v *Version) SetData(data []byte) { v.data.Store(unsafe.SliceData(data)) }
+
+// OfferData is SetData for a value that was not in memory, and reports whether v took it. A stand-in takes none.
+func (v *Version) OfferData(data []byte) bool {
+	return v.data.CompareAndSwap(nil, unsafe.SliceData(data))
+}
 
 // Use notes that the value has been read. It writes to memory only the first time.
 func (v *Version) Use() {
@@ -76,6 +80,12 @@ func (v *Version) TakeUse() bool { return v.state.And(^uint32(flagUsed))&flagUse
 
 // Dropped reports whether a compaction has taken the version out of the index.
 func (v *Version) Dropped() bool { return v.state.Load()&flagDropped != 0 }
+
+// standInMark is where the data of every stand-in points. So a version either takes a value or is folded, and never both.
+var standInMark byte
+
+// StandIn reports whether v only speaks for a folded key, and is not the index's own. See Unfolder.
+func (v *Version) StandIn() bool { return v != nil && v.data.Load() == &standInMark }
 
 // A Cell holds one key's versions, newest first. It is shared by every snapshot of the tree,
 // so an update copies no node; a reader skips the versions that are newer than its revision.

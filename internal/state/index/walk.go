@@ -25,7 +25,7 @@ func (c *Cell) Versions() iter.Seq[*Version] {
 func (n *node) eachCell(from string, visit func(*Cell) bool) bool {
 	first, end := n.overlap(keyspace.Span{From: from})
 	for i := first; i < end; i++ {
-		if n.leaf() && !visit(n.cells[i]) || !n.leaf() && !n.children[i].eachCell(from, visit) {
+		if n.leaf() && !visit(n.cell(i)) || !n.leaf() && !n.children[i].eachCell(from, visit) {
 			return false
 		}
 		from = ""

@@ -4,8 +4,11 @@ import (
 	"math"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 
 	"github.com/plinthdb/plinth/internal/format/keyspace"
+	"github.com/plinthdb/plinth/internal/host/invariant"
 )
 
 // Latest stands for the newest revision in a call that takes one.
@@ -15,12 +18,18 @@ const Latest keyspace.Revision = math.MaxInt64
 // goroutine alone; other goroutines read what Snapshot returns.
 type Writer struct {
 	Tree
+	// mu is held to change the tree's shape or a slot, since an Unfolder walks this very tree. No reader of a snapshot takes it.
+	mu    sync.Mutex
 	epoch uint64
 	bytes int64
 	// superseding holds, in order, the versions that will give a compaction something to drop.
 	superseding successions
 	// lingering holds the deletes that the last compaction had to keep, as they were at its very revision.
 	lingering successions
+
+	round      round
+	changes    atomic.Int64 // versions added or dropped, and keys unfolded, since the last round began
+	anyRecords bool         // the last round left some, or the one under way has so far
 }
 
 // What the index spends, as measured on a tree of random keys.
@@ -29,7 +38,7 @@ const (
 	cellBytes    = 24 + 8 + 32 // with its key's rounding, and its share of the tree
 )
 
-// Bytes returns about how much memory the index holds.
+// Bytes returns about how much memory the index holds with no key folded. A restart or a single entry may unfold them all.
 func (w *Writer) Bytes() int64 { return w.bytes }
 
 // NewWriter returns a writer for an empty index.
@@ -41,10 +50,10 @@ func (w *Writer) Snapshot() Tree {
 	return w.Tree
 }
 
-// CellLike returns a cell for Add that shares its key's bytes with a cell of another index, or nil if that is nil.
+// CellLike returns a cell for Add that shares its key's bytes with a cell of another index, or nil if there is none to share.
 // The key must have no cell here.
 func (w *Writer) CellLike(other *Cell) *Cell {
-	if other == nil {
+	if other == nil || other.At(Latest).StandIn() {
 		return nil
 	}
 	w.bytes += cellBytes + int64(len(other.Key))
@@ -52,14 +61,18 @@ func (w *Writer) CellLike(other *Cell) *Cell {
 }
 
 // Add makes v the newest version of key, and returns the key's cell.
-// The caller passes the cell that Get has just returned for the key, which may be nil.
+// The caller passes the cell that Get and Unfold have just returned for the key, which may be nil.
 func (w *Writer) Add(cell *Cell, key []byte, v *Version) *Cell {
 	if cell == nil {
 		cell = &Cell{Key: string(key)}
 		w.bytes += cellBytes + int64(len(key))
 	}
 	w.bytes += versionBytes
+	w.changes.Add(1)
 	older := cell.newest.Load()
+	if older.StandIn() {
+		invariant.Broken("revision %d would be added to a stand-in for revision %d", v.Rev, older.Rev)
+	}
 	v.older.Store(older)
 	cell.newest.Store(v)
 	if older != nil || !v.Live() {
@@ -75,6 +88,8 @@ func (w *Writer) Add(cell *Cell, key []byte, v *Version) *Cell {
 	} else if older != nil {
 		gain = -1
 	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	w.root = w.own(w.root)
 	w.insert(w.root, cell, gain, v.Rev)
 	if w.root.width() > fanout {
@@ -92,7 +107,7 @@ func (w *Writer) own(n *node) *node {
 	owned := &node{epoch: w.epoch, live: n.live, changed: n.changed, guide: n.guide}
 	owned.guide.heads = slices.Clip(n.guide.heads) // so that the first insertion copies them
 	if n.leaf() {
-		owned.cells = append(make([]*Cell, 0, len(n.cells)+1), n.cells...)
+		owned.cells, owned.records = append(make([]slot, 0, len(n.cells)+1), n.cells...), n.records
 	} else {
 		// Bounds change only in a split or a merge, which replace the slice, so copies share it.
 		owned.children, owned.bounds = slices.Clone(n.children), n.bounds
@@ -119,7 +134,8 @@ func (w *Writer) insert(n *node, cell *Cell, gain int64, rev keyspace.Revision) 
 
 func (n *node) addCell(i int, cell *Cell) {
 	const spareHeads = 6 // or each key of a load would leave a whole guide to the collector
-	n.cells = slices.Insert(n.cells, i, cell)
+	n.cells, n.records = slices.Insert(n.cells, i, slot{}), n.records.moved(i, i+1)
+	n.cells[i].Store(cell)
 	if g := &n.guide; strings.HasPrefix(cell.Key, g.prefix) {
 		if len(g.heads) == cap(g.heads) {
 			g.heads = append(make([]uint64, 0, len(g.heads)+spareHeads), g.heads...)
@@ -138,9 +154,12 @@ func (w *Writer) split(parent *node, i int) {
 	var bound string
 	if left.leaf() {
 		left.cells, right.cells = slices.Clone(left.cells[:half]), slices.Clone(left.cells[half:])
-		bound = right.cells[0].Key
-		for _, c := range right.cells {
-			if c.newest.Load().Live() {
+		right.records = left.records.moved(half, 0) // both keep all the bytes until the next round
+		if bound = right.key(0); right.records != nil {
+			bound = strings.Clone(bound)
+		}
+		for i := range right.cells {
+			if right.liveAt(i, Latest) {
 				right.live++
 			}
 		}
@@ -164,6 +183,7 @@ func (w *Writer) remove(n *node, key string) {
 	if n.leaf() {
 		i, _ := n.cellFor(key)
 		n.cells, n.guide.heads = slices.Delete(n.cells, i, i+1), slices.Concat(n.guide.heads[:i], n.guide.heads[i+1:])
+		n.records = n.records.moved(i+1, i)
 		return
 	}
 	i := n.childFor(key)
@@ -179,7 +199,13 @@ func (w *Writer) merge(parent *node, i int) {
 	left, right := parent.children[i], parent.children[i+1]
 	joined := &node{epoch: w.epoch, live: left.live + right.live, changed: max(left.changed, right.changed)}
 	if left.leaf() {
-		joined.cells = slices.Concat(left.cells, right.cells)
+		joined.cells = make([]slot, len(left.cells)+len(right.cells))
+		for i := range left.cells {
+			joined.cells[i].Store(w.unfold(left, i, strings.Clone))
+		}
+		for i := range right.cells {
+			joined.cells[len(left.cells)+i].Store(w.unfold(right, i, strings.Clone))
+		}
 	} else {
 		joined.children = slices.Concat(left.children, right.children)
 		joined.bounds = slices.Concat(left.bounds, parent.bounds[i:i+1], right.bounds)

@@ -3,10 +3,9 @@ package mvcc
 import (
 	"fmt"
 
-	"github.com/plinthdb/plinth/internal/state/cache"
-
 	"github.com/plinthdb/plinth/internal/format/keyspace"
 	"github.com/plinthdb/plinth/internal/format/schema"
+	"github.com/plinthdb/plinth/internal/state/cache"
 	"github.com/plinthdb/plinth/internal/state/index"
 )
 
@@ -24,8 +23,9 @@ type Loader struct {
 
 // NewLoader returns a loader that reports each key's lease to leases.
 func NewLoader(leases Leases) *Loader {
-	view := View{Rev: 1, Compacted: NeverCompacted, values: values{cache: cache.New()}}
-	return &Loader{index: index.NewWriter(), leases: leases, view: view, purged: NeverCompacted}
+	keys := index.NewWriter()
+	view := View{Rev: 1, Compacted: NeverCompacted, values: values{unfolder: keys.Unfolder(), cache: cache.New()}}
+	return &Loader{index: keys, leases: leases, view: view, purged: NeverCompacted}
 }
 
 // Replacing says which writer will be restored from l, on whose goroutine the load must then run.

@@ -180,6 +180,7 @@ func (r *rig) step(g generator) {
 		r.reload()
 	}
 	r.publish()
+	r.keys.Fold(g.IntN(4))
 }
 
 func (r *rig) write(g generator) {

@@ -14,10 +14,11 @@ import (
 	"github.com/plinthdb/plinth/internal/state/index"
 )
 
-// values is where the values of one index are. A snapshot replaces both parts together.
+// values is where the values of one index are. A snapshot replaces all parts together.
 type values struct {
-	backend Backend
-	cache   *cache.Cache
+	unfolder index.Unfolder
+	backend  Backend
+	cache    *cache.Cache
 }
 
 // A guesser is a Backend with a cheaper Get, whose answer may be missing or wrong.
@@ -57,10 +58,18 @@ func (from values) current(v *index.Version) ([]byte, error) {
 		return data, nil
 	}
 	data, err := from.fetch(v)
-	if err == nil && len(data) > 0 {
-		from.cache.Fill(v, data)
+	if err != nil || len(data) == 0 {
+		return data, err
 	}
-	return data, err
+	kv, err := keyspace.ParseKeyValue(data)
+	if err != nil {
+		return nil, err
+	}
+	if own := from.unfolder.Own(kv.Key, v); own != nil {
+		own.Use()
+		from.cache.Fill(own, data)
+	}
+	return data, nil
 }
 
 // coldValues are the places in a result whose values are not in memory.

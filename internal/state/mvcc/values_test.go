@@ -64,6 +64,9 @@ func TestHotKeysOutlastListsAndLoads(t *testing.T) {
 			r.get(&pb.RangeRequest{Key: []byte("hot")})
 		}
 	}
+	if r.keys.Fold(1000); !r.keys.View().tree.Get("k0").At(index.Latest).StandIn() {
+		t.Fatal("a cold key was not folded")
+	}
 	all := r.get(&pb.RangeRequest{Key: []byte("k"), RangeEnd: []byte("l")})
 	if len(all.KVs) != 2000 || !r.inMemory("hot") || r.inMemory("k0") || r.keys.CacheBytes() > memory {
 		t.Fatalf("a list of %d left the hot key %v, a cold key %v, and %d bytes", len(all.KVs), r.inMemory("hot"), r.inMemory("k0"), r.keys.CacheBytes())

@@ -44,7 +44,9 @@ func (s *Reader) WarmUp(bytesMax int) (worked bool, err error) {
 		var kv keyspace.KeyValue
 		if kv, err = keyspace.ParseKeyValue(value); err == nil && len(value) > 0 {
 			if v := view.tree.Find(kv.Key).At(view.Rev); v.Live() && v.RowKey() == at {
-				view.cache.Fill(v, value)
+				if own := view.unfolder.Own(kv.Key, v); own != nil {
+					view.cache.Fill(own, value)
+				}
 			}
 		}
 		return err == nil

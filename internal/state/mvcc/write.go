@@ -133,6 +133,10 @@ func (w *revisionWriter) deleteRange(r *pb.DeleteRangeRequest, resultWanted bool
 		doomed = make([]*index.Cell, 0, w.tree.Count(keyspace.SpanOf(r.Key, r.RangeEnd), index.Latest))
 	}
 	w.each(r.Key, r.RangeEnd, index.Latest, func(c *index.Cell, v *index.Version) bool {
+		if cap(doomed) > manyKeys {
+			c = w.keys.index.UnfoldInRange(c)
+			v = c.At(index.Latest)
+		}
 		doomed = append(doomed, c)
 		if r.PrevKv && resultWanted {
 			data := v.Data()
@@ -172,7 +176,7 @@ func (w *revisionWriter) revisionForChange() keyspace.Revision {
 // change makes v the newest version of a key. The key itself is needed only if it has no cell yet.
 func (w *revisionWriter) change(cell *index.Cell, key []byte, v *index.Version) {
 	s := w.keys
-	w.rev = v.Rev
+	w.rev, cell = v.Rev, s.index.Unfold(cell)
 	change := Change{New: v}
 	if old := cell.At(w.rev - 1); old.Live() {
 		change.Old = old

@@ -72,6 +72,22 @@ func (s *Writer) Trim() (more bool) {
 	return s.next.cache.Trim()
 }
 
+// Fold takes the folding of cold keys through about so many leaves of the index, and reports whether it had any to do.
+// It publishes, so it is for when every change has been published.
+func (s *Writer) Fold(leaves int) (worked bool) {
+	if s.unpublished > 0 {
+		invariant.Broken("keys would be folded beside %d unpublished changes", s.unpublished)
+	}
+	worked, folded := s.index.Fold(leaves, !s.next.cache.Fits(s.next.CurrentBytes))
+	if folded > 0 {
+		s.next.cache.Lose() // WarmUp may have just given one of them its value
+	}
+	if worked {
+		s.Publish(0)
+	}
+	return worked
+}
+
 func (s *Writer) limitCache(stored keyspace.Revision) {
 	const (
 		leasedKeyBytes = 48 // in its lease's set
@@ -144,8 +160,12 @@ func (s *Writer) audit() {
 	s.index.Audit()
 	var digest uint64
 	var current int64
+	whole := s.next.cache.Complete()
 	s.index.Ascend(keyspace.Span{}, index.Latest, func(_ *index.Cell, v *index.Version) bool {
 		digest, current = digest+v.Digest, current+int64(v.Size())
+		if whole && v.StandIn() {
+			invariant.Broken("the cache is taken to be complete, but revision %d is folded", v.Rev)
+		}
 		if data := v.Data(); data != nil && schema.Digest(data) != v.Digest {
 			invariant.Broken("the cache holds %d wrong bytes for revision %d", len(data), v.Rev)
 		}
