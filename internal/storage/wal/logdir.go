@@ -78,8 +78,9 @@ func (l *logDir) load(r *record) {
 // write makes the loaded record durable, and then gives up the segments that it makes needless.
 func (l *logDir) write(seq, keepFrom uint64) error {
 	size := len(l.buffer) - l.offset%l.blockBytes()
-	if l.offset > segmentHeaderBytes && uint64(l.offset+size) > l.segments[len(l.segments)-1].size {
-		next, err := l.stock.take()
+	if room := int(l.segments[len(l.segments)-1].size); l.offset > segmentHeaderBytes && l.offset+size > room {
+		// Segments that are waited for double in size, so the first waits are short and there are few.
+		next, err := l.stock.take(max(2*room, l.segmentBytes/16, segmentHeaderBytes+size))
 		if err == nil {
 			err = l.begin(next)
 		}

@@ -26,14 +26,16 @@ const (
 
 // A stock makes a directory's segments and disposes of them, which is all the work that needs the
 // file system's journal. Whoever calls tend keeps one spare ready, so that the writer only has to
-// take it. A writer that finds none makes it, or has the one under way finished without its zeros.
+// take it. A writer that finds none makes it, or waits for the one under way,
+// which may be cut short for it. Either way every block that it gets has been written before.
 //
 // A spare is a retired segment under a new number and salt, or else a new file that is filled with
 // zeros. It is part of the log before it takes a record: durable, and marked as the newest.
 type stock struct {
 	place
 	chores wake.Bell // rung when tend may have something to do
-	hurry  atomic.Bool
+	// enough is set while somebody waits for a spare: to the size at which it is to be cut short.
+	enough atomic.Int64
 	// growing is set while a new file is made, which may wait for room.
 	growing atomic.Bool
 
@@ -70,15 +72,15 @@ func (s *stock) first(firstSeq uint64) (spare, error) {
 	return made, err
 }
 
-// take returns the next segment.
-func (s *stock) take() (spare, error) {
+// take returns the next segment. If it has to wait for one, enough bytes will do.
+func (s *stock) take(enough int) (spare, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.ready == nil {
 		s.mu.Unlock()
-		s.hurry.Store(true)
+		s.enough.Store(int64(enough))
 		err := s.prepare()
-		s.hurry.Store(false)
+		s.enough.Store(0)
 		s.mu.Lock()
 		s.err = cmp.Or(s.err, err)
 	}
@@ -141,7 +143,7 @@ func (s *stock) relieve() {
 	case held == 0:
 	case len(s.working) == 0:
 		s.chores.Ring()
-	case s.growing.Load() && s.hurry.Load(), !s.roomy(): // the free space does not show a user's quota
+	case s.growing.Load() && s.enough.Load() > 0, !s.roomy(): // the free space does not show a user's quota
 		for s.removeOne(0) {
 		}
 	}
@@ -253,7 +255,7 @@ func (s *stock) finish(made spare, written int) (spare, error) {
 	if s.blockBytes() == disk.BlockBytes {
 		disk.BypassCache(made.file)
 	}
-	err := s.abandon(made.header, s.fill(made, written))
+	err := s.abandon(made.header, s.fill(&made, written))
 	if err == nil {
 		err = errors.Join(made.file.Sync(), disk.SyncDir(s.fs, s.dir))
 	}
@@ -267,18 +269,24 @@ func (s *stock) finish(made spare, written int) (spare, error) {
 	return made, nil
 }
 
-// fill writes the header, and zeros from an offset on. In a hurry it writes only the last block,
-// which gives the file its size.
-func (s *stock) fill(made spare, from int) error {
+// fill writes zeros from an offset on, and then the header, with the size that they have reached.
+func (s *stock) fill(made *spare, from int) error {
+	const waitedForStepBytes = 4 << 20 // no record can queue behind it
 	size := s.wholeBlocks(int(made.header.size))
 	zeros := disk.AlignedBytes(min(size, trickle.StepBytes))
-	for at := s.wholeBlocks(from); at < size; at += len(zeros) {
-		if s.hurry.Load() {
-			at = size - s.blockBytes()
+	for at := s.wholeBlocks(from); at < size; {
+		end := size
+		if enough := int(s.enough.Load()); enough > 0 {
+			if end = min(size, s.wholeBlocks(enough)); at >= end {
+				made.header.size = uint64(at)
+				break
+			} else if step := min(end-at, waitedForStepBytes); step > len(zeros) {
+				zeros = disk.AlignedBytes(step)
+			}
 		}
-		n, err := made.file.WriteAt(zeros[:min(len(zeros), size-at)], int64(at))
-		if err == nil {
-			_, err = made.file.SyncTo(int64(at + n)) // or the page cache would hand the disk all of it at once
+		n, err := made.file.WriteAt(zeros[:min(len(zeros), end-at)], int64(at))
+		if at += n; err == nil {
+			_, err = made.file.SyncTo(int64(at)) // or the page cache would hand the disk all of it at once
 		}
 		if err != nil {
 			return err

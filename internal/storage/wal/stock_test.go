@@ -2,6 +2,7 @@ package wal
 
 import (
 	"errors"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -125,6 +126,29 @@ func TestNoRecordNeedsTheJournal(t *testing.T) {
 			w.open()
 		})
 	}
+}
+
+func TestLogThatOutrunsItsSpareStillOverwrites(t *testing.T) {
+	w := newWriter(t, 1, "", 1<<20)
+	must(t, w.log.Close())
+	fs := &ledger{FS: w.fs, synced: map[string]int{}, strict: func(string, string) {}}
+	w.o.FS = fs
+	w.open()
+	d, sizes := w.log.dirs[0], []uint64{}
+	for len(sizes) < 6 { // nobody tends it
+		head := d.head()
+		w.append(1)
+		if written := fs.synced[d.path(d.head())]; d.offset > written {
+			t.Fatalf("a record ends at %d, and only %d bytes had been written before", d.offset, written)
+		} else if d.head() != head {
+			sizes = append(sizes, d.segments[len(d.segments)-1].size>>10)
+		}
+	}
+	if want := []uint64{128, 256, 512, 1024, 1024, 1024}; !slices.Equal(sizes, want) {
+		t.Errorf("the segments have %v KiB, want %v", sizes, want)
+	}
+	w.seal()
+	w.open()
 }
 
 func TestRecordsOfAnEarlierUseAreNotTaken(t *testing.T) {

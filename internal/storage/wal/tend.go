@@ -52,7 +52,7 @@ func (l *Log) TendInBackground(pause time.Duration) {
 	l.stopTending = func() {
 		stop()
 		for _, d := range l.dirs {
-			d.stock.hurry.Store(true)
+			d.stock.enough.Store(segmentHeaderBytes)
 		}
 		running.Wait()
 	}
