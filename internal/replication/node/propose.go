@@ -68,7 +68,9 @@ func (n *Node) Submit(now time.Time, p Proposal) (<-chan machine.Outcome, error)
 		return nil, rpctypes.ErrGRPCRequestTooLarge
 	}
 	// The driver would refuse it too, but a sweep of the waiters could come first, and leave its outcome in doubt.
-	if s := n.Status(); p.term == 0 && s.Behind && !s.NoLeader {
+	if s := n.Status(); p.term == 0 && s.NoLeader {
+		return nil, rpctypes.ErrGRPCNoLeader
+	} else if p.term == 0 && s.Behind {
 		return nil, ErrBehind
 	}
 	done, err := n.waiters.add(now, p)
