@@ -33,6 +33,8 @@ const (
 	Writes
 	// Pages are buffers that make a list faster to send. Nothing waits for one.
 	Pages
+	// Ahead are the next pages of lists, read from the disk before their clients ask. Nothing waits for one.
+	Ahead
 	// JSONAnswers are the gateway's answers.
 	JSONAnswers
 	// Watchers are open watchers. Like connections, nothing waits for them.
@@ -75,6 +77,7 @@ var shares = [classCount]share{
 	Outcomes:     {name: "outcomes", floor: 1, ceiling: 8, clientPaced: true},
 	Writes:       {name: "writes", floor: 1, ceiling: 7, quick: 1, arriving: true},
 	Pages:        {name: "pages", ceiling: 2},
+	Ahead:        {name: "ahead", ceiling: 6},
 	JSONAnswers:  {name: "json_answers", floor: 1, ceiling: 8, clientPaced: true},
 	Watchers:     {name: "watchers", floor: 2, ceiling: 16},
 	Events:       {name: "events", floor: 2, ceiling: 8, clientPaced: true},

@@ -79,6 +79,7 @@ type Server struct {
 	pool      *memory.Pool
 	abandoned memory.Owner // of the proposals whose callers have left
 	lasting   lastingCalls
+	ahead     pagesAhead
 	codec     codec
 	metrics   metrics
 	health    *health.Server
@@ -116,6 +117,7 @@ func New(config Config) (*Server, error) {
 		recipeListener: listen.NewInProcess(), gatewayListener: listen.NewInProcess(),
 	}
 	s.draining, s.drain = context.WithCancel(context.Background())
+	s.ahead = pagesAhead{keys: s.replica.KV, pool: s.pool, cost: s.rangeCost, pages: map[pageName]*pageAhead{}}
 	s.pool.Narrow(memory.Writes, s.replica.PendingBytes())
 	s.replica.OnAbandon(s.chargeAbandoned)
 	if config.Tracer != nil {

@@ -90,7 +90,14 @@ func (s kvServer) rangeKeys(ctx context.Context, r *pb.RangeRequest) (*message, 
 		return nil, err
 	}
 	result, room, err := s.readRange(ctx, r)
-	return s.answer(ctx, room, result, err)
+	m, err := s.answer(ctx, room, result, err)
+	if err != nil {
+		return nil, err
+	}
+	if recycle := result.Recycler(); recycle != nil {
+		m.whenSent(recycle)
+	}
+	return m, nil
 }
 
 // readRange answers a range that mayRange has passed, once there is room for it.
@@ -100,8 +107,10 @@ func (s kvServer) readRange(ctx context.Context, r *pb.RangeRequest) (*mvcc.Rang
 		err = s.stillMayRange(ctx, r)
 	}
 	var result *mvcc.RangeResult
-	if err == nil {
+	if err == nil && room.fetched <= smallBytes {
 		result, err = s.replica.KV.Range(r)
+	} else if err == nil {
+		result, err = s.readCold(r, room.fetched)
 	}
 	if err != nil {
 		room.claim.Release()
@@ -110,6 +119,17 @@ func (s kvServer) readRange(ctx context.Context, r *pb.RangeRequest) (*mvcc.Rang
 		room.fetched = math.MaxInt64 // each key is encoded for this answer alone
 	}
 	return result, room, err
+}
+
+func (s kvServer) readCold(r *pb.RangeRequest, fetched int64) (*mvcc.RangeResult, error) {
+	result, err := s.replica.KV.RangeUsing(r, s.ahead.take(r))
+	if err != nil {
+		return nil, err
+	}
+	if job := s.ahead.plan(r, result, fetched); job != nil {
+		s.background.Go(func() { job(s.draining) })
+	}
+	return result, nil
 }
 
 func (s kvServer) stillMayRange(ctx context.Context, r *pb.RangeRequest) error {

@@ -6,6 +6,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/plinthdb/plinth/internal/format/keyspace"
 	"github.com/plinthdb/plinth/internal/state/index"
@@ -21,6 +22,7 @@ type RangeResult struct {
 	pending
 	unsorted *pb.RangeRequest // if KVs is in key order until finish sorts it
 	cold     coldValues       // KVs is nil there until finish has run
+	lent     []*block         // which hold some of KVs
 	keep     bool             // the values are current and few, so they count as being in use
 	last     string           // the key of the last of KVs
 	next     string           // the first key that a limit left out, if More
@@ -184,20 +186,47 @@ func (f *finder) countRest(span keyspace.Span, rev keyspace.Revision, result *Ra
 	result.Count = total
 }
 
-func (r *RangeResult) finish(from values) error {
-	if err := r.cold.read(from, r.KVs, r.keep); err != nil {
+func (r *RangeResult) finish(from values) error { return r.finishUsing(from, nil) }
+
+func (r *RangeResult) finishUsing(from values, earlier *RangeResult) error {
+	missing := r.cold
+	if earlier != nil && !r.keep {
+		missing = r.takeValues(earlier)
+	}
+	if len(missing) > manyKeys {
+		r.lent = append(r.lent, missing.lend(r.KVs)...)
+	}
+	if err := missing.read(from, r.KVs, r.keep); err != nil {
 		return err
 	}
-	if r.cold = nil; r.unsorted != nil {
+	if r.unsorted != nil {
+		r.cold = nil // their places are about to change
 		return r.sort(r.unsorted)
 	}
 	return nil
 }
 
 // Range answers r from the current view.
-func (s *Reader) Range(r *pb.RangeRequest) (*RangeResult, error) { return s.rangeUpTo(r, math.MaxInt) }
+func (s *Reader) Range(r *pb.RangeRequest) (*RangeResult, error) {
+	return s.rangeUpTo(r, math.MaxInt, nil)
+}
 
-func (s *Reader) rangeUpTo(r *pb.RangeRequest, bytesMax int) (*RangeResult, error) {
+// RangeUsing is Range that takes what cold values it can from an earlier result, which may be nil, and is of no use afterwards.
+func (s *Reader) RangeUsing(r *pb.RangeRequest, earlier *RangeResult) (*RangeResult, error) {
+	return s.rangeUpTo(r, math.MaxInt, earlier)
+}
+
+// NextPage returns what a client that lists page by page will ask for after request, which r answers. That is nil at the end.
+func (r *RangeResult) NextPage(request *pb.RangeRequest) *pb.RangeRequest {
+	if !r.More || !inKeyOrder(request) {
+		return nil
+	}
+	next := proto.CloneOf(request)
+	next.Key = append([]byte(r.last), 0)
+	return next
+}
+
+func (s *Reader) rangeUpTo(r *pb.RangeRequest, bytesMax int, earlier *RangeResult) (*RangeResult, error) {
 	for {
 		view := s.View()
 		f := s.finder(view)
@@ -206,9 +235,10 @@ func (s *Reader) rangeUpTo(r *pb.RangeRequest, bytesMax int) (*RangeResult, erro
 			return nil, err
 		}
 		result := f.collect(r, rev, bytesMax)
-		if err = result.finish(view.values); !s.outdated(view, rev) {
+		if err = result.finishUsing(view.values, earlier); !s.outdated(view, rev) {
 			return result, err
 		}
+		earlier = nil
 	}
 }
 
@@ -218,7 +248,7 @@ func (s *Reader) RangeStream(r *pb.RangeRequest, chunkBytes int, send func(*Rang
 	rest := &pb.RangeRequest{Key: r.Key, RangeEnd: r.RangeEnd, Limit: r.Limit, Revision: r.Revision, KeysOnly: r.KeysOnly, CountOnly: r.CountOnly}
 	var first *RangeResult
 	for {
-		chunk, err := s.rangeUpTo(rest, chunkBytes)
+		chunk, err := s.rangeUpTo(rest, chunkBytes, nil)
 		if err != nil {
 			return err
 		}

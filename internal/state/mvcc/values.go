@@ -1,10 +1,7 @@
 package mvcc
 
 import (
-	"cmp"
 	"errors"
-	"slices"
-	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
@@ -40,11 +37,13 @@ func readRow(from Backend, want Value, buffer []byte) ([]byte, error) {
 var errGone = errors.New("a version in the index has no row in the backend; run `plinth verify` on the data directory")
 
 // fetch reads a version's encoded key-value from the backend.
-func (from values) fetch(v *index.Version) ([]byte, error) {
+func (from values) fetch(v *index.Version) ([]byte, error) { return from.fetchInto(v, nil) }
+
+func (from values) fetchInto(v *index.Version, buffer []byte) ([]byte, error) {
 	if v.Size() == 0 {
 		return []byte{}, nil
 	}
-	data, err := readRow(from.backend, Value{At: v.RowKey(), Size: v.Size(), Digest: v.Digest}, nil)
+	data, err := readRow(from.backend, Value{At: v.RowKey(), Size: v.Size(), Digest: v.Digest}, buffer)
 	if err == nil && data == nil {
 		return nil, errGone
 	}
@@ -70,46 +69,6 @@ func (from values) current(v *index.Version) ([]byte, error) {
 		from.cache.Fill(own, data)
 	}
 	return data, nil
-}
-
-// coldValues are the places in a result whose values are not in memory.
-type coldValues []coldValue
-
-type coldValue struct {
-	position int
-	version  *index.Version
-}
-
-// read fills the places in. With keep, the values are current, and few.
-func (cold coldValues) read(from values, into [][]byte, keep bool) error {
-	// In the backend's order, so that neighbours are read together.
-	slices.SortFunc(cold, func(a, b coldValue) int { return a.version.RowKey().Compare(b.version.RowKey()) })
-	read := from.fetch
-	if keep {
-		read = from.current
-	}
-	if _, onDisk := from.backend.(guesser); !onDisk || len(cold) <= manyKeys {
-		return cold.readInTurn(read, into)
-	}
-	// The values of a list lie all over the disk, which serves several reads in the time of one.
-	const readersMax = 8
-	var readers sync.WaitGroup
-	var failures [readersMax]error
-	for i := range readersMax {
-		part := cold[i*len(cold)/readersMax : (i+1)*len(cold)/readersMax]
-		readers.Go(func() { failures[i] = part.readInTurn(read, into) })
-	}
-	readers.Wait()
-	return cmp.Or(failures[:]...)
-}
-
-func (cold coldValues) readInTurn(read func(*index.Version) ([]byte, error), into [][]byte) (err error) {
-	for _, c := range cold {
-		if into[c.position], err = read(c.version); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // SetMemory says how much the index and the cache may take together. The index takes what it needs,
