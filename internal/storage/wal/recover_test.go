@@ -142,7 +142,7 @@ func FuzzSegment(f *testing.F) {
 			must(t, errors.Join(disk.MakeDir(fs, first), disk.WriteFile(fs, first+"/"+segmentName(1), slices.Clone(data)), disk.WriteFile(fs, first+"/head-1", nil)))
 			var contents Contents
 			var err error
-			fuzztest.Bounded(t, len(data), func() { contents, err = Read(Options{FS: fs, Dir: first, ID: 7}) })
+			fuzztest.BoundedStateless(t, len(data), func() { contents, err = Read(Options{FS: fs, Dir: first, ID: 7}) })
 			for i, e := range contents.Entries {
 				if err == nil && e.GetIndex() != contents.Entries[0].GetIndex()+uint64(i) {
 					t.Fatalf("entry %d is at place %d", e.GetIndex(), i)
