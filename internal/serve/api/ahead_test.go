@@ -2,7 +2,9 @@ package api
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -17,16 +19,19 @@ import (
 	"github.com/plinthdb/plinth/internal/state/mvcc"
 )
 
-const coldPageKeys, coldValueBytes = 40, 10_000
+const coldPageKeys, coldValueBytes = 100, 10_000
 
 // coldRows is a backend that makes up one key for each revision, and counts its reads.
 type coldRows struct {
 	mvcc.Backend
-	reads atomic.Int64
+	reads    atomic.Int64
+	failNext atomic.Bool
 }
 
 func (c *coldRows) Get(at keyspace.RevisionKey) ([]byte, error) {
-	c.reads.Add(1)
+	if c.reads.Add(1); c.failNext.Swap(false) {
+		return nil, errors.New("too many open files")
+	}
 	return (&keyspace.KeyValue{Key: fmt.Appendf(nil, "k%03d", at.Rev), Value: make([]byte, coldValueBytes), Create: at.Rev, Mod: at.Rev, Version: 1}).Encode(), nil
 }
 
@@ -80,6 +85,17 @@ func TestNextPageIsReadOnceAndItsMemoryGivenBack(t *testing.T) {
 				t.Errorf("%s: %d reads, want %d; %d bytes are still held; %v", end, rows.reads.Load(), wantReads, held, err)
 			}
 		})
+	}
+}
+
+func TestPageThatFailedAheadLeavesNoHoles(t *testing.T) {
+	ahead, rows, request, page := firstPage(t, 512<<20)
+	rows.failNext.Store(true)
+	go ahead.plan(request, page, aheadBytesMin)(t.Context())
+	next := page.NextPage(request)
+	second, err := ahead.keys.RangeUsing(next, ahead.take(next))
+	if err != nil || slices.ContainsFunc(second.KVs, func(kv []byte) bool { return len(kv) < coldValueBytes }) {
+		t.Errorf("keys would be left out, with the error %v", err)
 	}
 }
 

@@ -59,17 +59,19 @@ func (r *RangeResult) takeValues(earlier *RangeResult) (missing coldValues) {
 		at     keyspace.RevisionKey
 		digest uint64
 	}
-	have := make(map[name][]byte, len(earlier.cold))
+	have, offered, taken := make(map[name][]byte, len(earlier.cold)), 0, 0
 	for _, c := range earlier.cold {
-		have[name{c.version.RowKey(), c.version.Digest}] = earlier.KVs[c.position]
+		have[name{c.version.RowKey(), c.version.Digest}], offered = earlier.KVs[c.position], offered+c.version.Size()
 	}
 	for _, c := range r.cold {
-		if r.KVs[c.position] = have[name{c.version.RowKey(), c.version.Digest}]; r.KVs[c.position] == nil {
+		if data := have[name{c.version.RowKey(), c.version.Digest}]; len(data) == c.version.Size() {
+			r.KVs[c.position], taken = data, taken+len(data)
+		} else {
 			missing = append(missing, c)
 		}
 	}
 	// A few values would keep whole blocks, which nobody has been charged for.
-	if taken := len(r.cold) - len(missing); taken < len(earlier.cold)*7/8 {
+	if taken < offered*7/8 {
 		for _, c := range r.cold {
 			r.KVs[c.position] = bytes.Clone(r.KVs[c.position])
 		}

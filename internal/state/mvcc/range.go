@@ -83,7 +83,7 @@ func needsValues(r *pb.RangeRequest) bool {
 }
 
 // Size says how many keys r would now collect at most, and how many of their bytes it would fetch
-// from the backend. It allocates nothing, so that a caller can make room first.
+// from the backend. It keeps nothing, so that a caller can make room first.
 func (s *Reader) Size(r *pb.RangeRequest) (keys, fetchedBytes int64) {
 	view := s.View()
 	f := s.finder(view)
@@ -165,7 +165,7 @@ func (f *finder) collect(r *pb.RangeRequest, rev keyspace.Revision, bytesMax int
 		return true
 	})
 	// A page of a longer list does not count, however short it is.
-	if result.keep = len(result.KVs) <= manyKeys && rev == f.rev && !result.More; result.keep {
+	if result.keep = len(result.KVs) <= manyKeys && rev == f.rev && !result.More && needsValues(r); result.keep {
 		for _, v := range few[:len(result.KVs)] {
 			v.Use()
 		}
@@ -235,10 +235,14 @@ func (s *Reader) rangeUpTo(r *pb.RangeRequest, bytesMax int, earlier *RangeResul
 			return nil, err
 		}
 		result := f.collect(r, rev, bytesMax)
-		if err = result.finishUsing(view.values, earlier); !s.outdated(view, rev) {
-			return result, err
+		switch err = result.finishUsing(view.values, earlier); {
+		case s.outdated(view, rev):
+			earlier = nil
+		case err != nil:
+			return nil, err // the result has holes
+		default:
+			return result, nil
 		}
-		earlier = nil
 	}
 }
 

@@ -30,7 +30,11 @@ func readRow(from Backend, want Value, buffer []byte) ([]byte, error) {
 			return data, nil
 		}
 	}
-	return from.Get(want.At)
+	data, err := from.Get(want.At)
+	if len(data) > 0 && len(data) <= cap(buffer) { // or the caller would hold both
+		data = append(buffer[:0], data...)
+	}
+	return data, err
 }
 
 // errGone means that a version's row was not in the backend, as happens after a compaction.
