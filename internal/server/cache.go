@@ -17,7 +17,8 @@ func (s *Server) sizeCache(ctx context.Context) {
 	var collections uint64
 	var before int64
 	each(ctx, lookEvery/2, func() {
-		held := keys.View().IndexBytes + keys.CacheBytes()
+		view := keys.View()
+		held := view.IndexBytes - view.SparedBytes + keys.CacheBytes()
 		if now := memory.Collections(); now != collections {
 			collections = now
 			keys.SetMemory(s.options.Memory.ForStore(memory.Live() - min(before, held)))

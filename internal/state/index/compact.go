@@ -61,7 +61,7 @@ func (w *Writer) Compact(rev keyspace.Revision, limit int, dropped func(*Version
 }
 
 func (w *Writer) removeCell(key string) {
-	w.bytes -= cellBytes + int64(len(key))
+	w.bytes, w.keys = w.bytes-cellBytes-int64(len(key)), w.keys-1
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.root = w.own(w.root)

@@ -18,13 +18,20 @@ import (
 // A round through all leaves folds what it can, and drops the records that unfolding has left behind.
 // One is due when the changes since the last amount to a share of the keys, so its cost follows theirs.
 type round struct {
-	underWay bool
-	next     string // at most the first key that it has yet to see
-	buffer   []byte
+	underWay   bool
+	next       string // at most the first key that it has yet to see
+	buffer     []byte
+	anyRecords bool // it has left some, so far
 }
 
 // keysPerChange bounds how much of the index is left to fold, or is waste, when a round begins.
 const keysPerChange = 8
+
+// SparedBytes returns about how much of Bytes the folded keys do not take at present.
+func (w *Writer) SparedBytes() int64 {
+	const spared = 64 + 24 + 8 - 28 // a version, a cell and its key's rounding, less a record's numbers
+	return w.folded.Load() * spared
+}
 
 // Fold takes a round through about limit more leaves, if one is due. It reports whether one was, and how many keys it has folded.
 // Unless more is set, it only drops waste.
@@ -32,11 +39,11 @@ func (w *Writer) Fold(limit int, more bool) (worked bool, folded int) {
 	r := &w.round
 	if !r.underWay {
 		changes := w.changes.Load()
-		if changes == 0 || changes*keysPerChange < w.root.live || !more && !w.anyRecords {
+		if changes == 0 || changes*keysPerChange < w.keys || !more && !r.anyRecords {
 			return false, 0
 		}
 		w.changes.Add(-changes)
-		r.underWay, r.next, w.anyRecords = true, "", false
+		r.underWay, r.next, r.anyRecords = true, "", false
 	}
 	for ; limit > 0 && r.underWay; limit-- {
 		folded += w.foldNextLeaf(more)
@@ -68,7 +75,8 @@ func (w *Writer) foldNextLeaf(more bool) (folded int) {
 	if folded > 0 || n.records != nil && n.records.count != kept {
 		w.rewrite(w.ownLeaf(key), &folding, kept+folded)
 	}
-	w.anyRecords = w.anyRecords || kept+folded > 0
+	r.anyRecords = r.anyRecords || kept+folded > 0
+	w.folded.Add(int64(folded))
 	return folded
 }
 
@@ -116,7 +124,8 @@ func (w *Writer) rewrite(n *node, folding *[fanout]bool, count int) {
 func (w *Writer) Unfold(cell *Cell) *Cell { return w.unfoldCell(cell, strings.Clone) }
 
 // UnfoldInRange is Unfold for one of many neighbours. Their keys stay where they are, so that
-// deleting all keys takes no more memory than if they had never been folded.
+// deleting all keys takes no more memory than if they had never been folded. One that is
+// created again keeps its leaf's old records alive until it is folded anew, or deleted.
 func (w *Writer) UnfoldInRange(cell *Cell) *Cell {
 	return w.unfoldCell(cell, func(key string) string { return key })
 }
@@ -146,6 +155,7 @@ func (w *Writer) unfold(n *node, i int, keep func(key string) string) *Cell {
 		cell.newest.Store(v)
 		n.cells[i].Store(cell)
 		w.changes.Add(1)
+		w.folded.Add(-1)
 	}
 	return cell
 }

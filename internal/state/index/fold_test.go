@@ -84,15 +84,40 @@ func TestFoldingLeavesFewObjectsAndUnfoldingNoWaste(t *testing.T) {
 		w.Add(nil, key(i), NewVersion(keyspace.RevisionKey{Rev: keyspace.Revision(i + 2)}, &schema.Outline{Version: 1}))
 	}
 	w.foldAll(true)
-	if objects, bytes := heap(); objects-objectsBefore > keys/2 || bytes-bytesBefore > w.Bytes()*2/3 {
+	if objects, bytes := heap(); objects-objectsBefore > keys/2 || bytes-bytesBefore > w.Bytes()-w.SparedBytes()*3/4 {
 		t.Errorf("%d folded keys take %d objects, and %d bytes of the %d that are set aside", keys, objects-objectsBefore, bytes-bytesBefore, w.Bytes())
 	}
 	for i := range keys {
 		w.Unfold(w.Find(key(i)))
 	}
 	w.foldAll(false)
-	if _, bytes := heap(); bytes-bytesBefore > w.Bytes() {
+	if _, bytes := heap(); bytes-bytesBefore > w.Bytes() || w.SparedBytes() != 0 {
 		t.Errorf("unfolded again they take %d bytes of %d", bytes-bytesBefore, w.Bytes())
 	}
 	w.Audit()
+}
+
+func TestRoundsCostNoMoreThanTheChangesBesideDeletedKeys(t *testing.T) {
+	const deleted, updates = 20_000, 100
+	w, rev := NewWriter(), keyspace.Revision(1)
+	change := func(i int, number int64) {
+		key := fmt.Append(nil, i)
+		rev++
+		w.Add(w.Unfold(w.Find(key)), key, NewVersion(keyspace.RevisionKey{Rev: rev}, &schema.Outline{Version: number}))
+	}
+	for i := range deleted {
+		change(i, 1)
+		change(i, 0)
+	}
+	w.foldAll(true)
+	leaves := 0
+	for range updates {
+		change(deleted, 1)
+		for worked, _ := w.Fold(1, true); worked; worked, _ = w.Fold(1, true) {
+			leaves++
+		}
+	}
+	if leaves > updates*keysPerChange {
+		t.Errorf("%d updates took rounds through %d leaves", updates, leaves)
+	}
 }

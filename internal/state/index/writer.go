@@ -22,14 +22,15 @@ type Writer struct {
 	mu    sync.Mutex
 	epoch uint64
 	bytes int64
+	keys  int64 // deleted ones too
 	// superseding holds, in order, the versions that will give a compaction something to drop.
 	superseding successions
 	// lingering holds the deletes that the last compaction had to keep, as they were at its very revision.
 	lingering successions
 
-	round      round
-	changes    atomic.Int64 // versions added or dropped, and keys unfolded, since the last round began
-	anyRecords bool         // the last round left some, or the one under way has so far
+	round   round
+	changes atomic.Int64 // versions added or dropped, and keys unfolded, since the last round began
+	folded  atomic.Int64
 }
 
 // What the index spends, as measured on a tree of random keys.
@@ -121,6 +122,7 @@ func (w *Writer) insert(n *node, cell *Cell, gain int64, rev keyspace.Revision) 
 	if n.leaf() {
 		if i, found := n.cellFor(cell.Key); !found {
 			n.addCell(i, cell)
+			w.keys++
 		}
 		return
 	}
@@ -154,8 +156,8 @@ func (w *Writer) split(parent *node, i int) {
 	var bound string
 	if left.leaf() {
 		left.cells, right.cells = slices.Clone(left.cells[:half]), slices.Clone(left.cells[half:])
-		right.records = left.records.moved(half, 0) // both keep all the bytes until the next round
-		if bound = right.key(0); right.records != nil {
+		right.records = left.records.moved(half, 0)                // both keep all the bytes until the next round
+		if bound = right.key(0); len(bound) <= foldedKeyBytesMax { // it may lie in records
 			bound = strings.Clone(bound)
 		}
 		for i := range right.cells {

@@ -70,6 +70,8 @@ type View struct {
 	// CurrentBytes is the size of the values that are current, and IndexBytes about what the keys
 	// and their versions take in memory without any value.
 	CurrentBytes, IndexBytes int64
+	// SparedBytes is the part of IndexBytes that is only set aside, since keys are folded.
+	SparedBytes int64
 
 	// digest is the sum of the digests of every key's current version. A sum can be kept up in
 	// constant time, and comes out the same in whatever order the keys were written or loaded.

@@ -94,6 +94,7 @@ func (s *Writer) limitCache(stored keyspace.Revision) {
 		changeBytes    = 32
 	)
 	s.next.IndexBytes = s.index.Bytes() + s.next.leasedKeys*leasedKeyBytes + int64(len(s.next.recent))*changeBytes
+	s.next.SparedBytes = s.index.SparedBytes()
 	s.next.cache.SetLimits(cacheBudget(s.memory.Load(), s.next.IndexBytes, s.next.CurrentBytes), stored)
 }
 
