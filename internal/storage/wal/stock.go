@@ -223,15 +223,14 @@ func (s *stock) nextHeader(salt uint32, firstSeq uint64, size int) segmentHeader
 	return segmentHeader{salt: salt, log: s.log, place: s.number, number: s.newest + 1, firstSeq: firstSeq, size: uint64(size)}
 }
 
-// create gives a new file its whole size at once, so that no record meets a full disk or changes the
-// size, and so that a shorter file is known to be damaged.
+// create writes all of a new file, so that no record meets a full disk or changes the size, and so that
+// a shorter file is known to be damaged. Nothing is preallocated, since one that is cut short would keep that room.
 func (s *stock) create(firstSeq uint64, size int) (spare, error) {
 	header := s.nextHeader(rand.Uint32(), firstSeq, size)
 	file, err := s.fs.Create(s.path(header.number), vfs.WriteCategoryUnspecified)
 	if err != nil {
 		return spare{}, s.abandon(header, err)
 	}
-	_ = file.Preallocate(0, int64(size)) // not every file system can
 	return s.finish(spare{file, header}, 0)
 }
 
