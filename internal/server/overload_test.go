@@ -165,11 +165,13 @@ func TestThoseWhoWaitForALockLeaveItsHolderAStream(t *testing.T) {
 func TestRenewalsProbesAndHeartbeatsPassAFloodOfWrites(t *testing.T) {
 	for _, role := range []string{"leader", "follower"} {
 		t.Run(role, func(t *testing.T) {
-			all, leader, _ := startThree(t, "--backlog-bytes=4194304")
+			t.Parallel()
+			all := newCluster(t, 3, "--backlog-bytes=4194304")
+			leader, _ := startSteady(all)
 			leader.prepareEveryRead()
 			expectSameData(all)
-			leader, followers := roles(all) // the lead may have moved by now
-			flooded, term := leader, leader.replica.Status().Term
+			leader, followers := roles(all) // a slow sync may have moved the lead by now
+			flooded := leader
 			if role == "follower" {
 				flooded = followers[0]
 			}
@@ -185,13 +187,13 @@ func TestRenewalsProbesAndHeartbeatsPassAFloodOfWrites(t *testing.T) {
 				})
 			}
 			eventually(t, "a write to wait its turn", func() bool { return flooded.waiting(memory.Writes) > 0 })
-			for began := time.Now(); time.Since(began) < 2*leader.config.Cluster.ElectionTimeout; {
-				flooded.expectEveryRead()
+			// Each linearizable read takes a round of heartbeats. No new leader could be elected to answer it, since votes need a disk.
+			for range 10 {
+				for _, m := range all {
+					m.expectEveryRead()
+				}
 			}
 			for _, m := range all {
-				if s := m.replica.Status(); s.Term != term || s.Leader != leader.replica.ID() {
-					t.Errorf("%s is in term %d under %x: heartbeats did not get through", m.name, s.Term, s.Leader)
-				}
 				m.disk.thaw()
 			}
 			flood.Wait()
