@@ -31,7 +31,7 @@ func TestAFoldedKeySaysTheSame(t *testing.T) {
 		t.Fatalf("%d keys were folded", folded)
 	}
 	describe := func(v *Version) string {
-		return fmt.Sprint(v.RowKey(), v.Create, v.Number, v.Lease, v.Digest, v.Size(), v.Data())
+		return fmt.Sprint(v.RowKey(), v.Create, v.Number, v.Lease, v.Digest, v.Size(), string(v.Data()))
 	}
 	for key, v := range want {
 		standIn := w.Get(key).At(Latest)
