@@ -168,14 +168,21 @@ func (u *Uploader) prune(ctx context.Context, now time.Time) error {
 		}
 	}
 	k.bases = k.bases[keep:]
-	// The object that reaches the base stays. It may be the last, from which the next leader goes on.
-	for o, err := range u.Archive.Changes(ctx, first.Timeline) {
-		if err != nil || o.Last.Index >= first.Last.Index || o.Last.Rev >= first.Last.Rev {
+	return u.dropChangesBefore(ctx, first)
+}
+
+// dropChangesBefore keeps the object that reaches a base. It keeps the last object too, even if the bases
+// have got ahead of it, since the next leader goes on from there.
+func (u *Uploader) dropChangesBefore(ctx context.Context, base archive.Object) error {
+	var previous string
+	for o, err := range u.Archive.Changes(ctx, base.Timeline) {
+		if err == nil && previous != "" {
+			err = u.Archive.Bucket.Delete(ctx, previous)
+		}
+		if err != nil || o.Last.Index >= base.Last.Index || o.Last.Rev >= base.Last.Rev {
 			return err
 		}
-		if err := u.Archive.Bucket.Delete(ctx, o.Name()); err != nil {
-			return err
-		}
+		previous = o.Name()
 	}
 	return nil
 }

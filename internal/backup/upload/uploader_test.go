@@ -30,6 +30,8 @@ type cluster struct {
 	members  []*member
 	leader   *member // nil for one that saves nothing
 	readOnly bool
+	// onlyBases has every put of changes fail.
+	onlyBases bool
 	// answersLost has a put fail though the object is stored.
 	answersLost bool
 	compacted   keyspace.Revision
@@ -95,7 +97,7 @@ func (c *cluster) Put(ctx context.Context, name string, body io.Reader) error {
 		c.stall = nil
 		stall()
 	}
-	if c.readOnly {
+	if c.readOnly || c.onlyBases && !strings.HasSuffix(name, ".base") {
 		return errReadOnly
 	}
 	if err := c.Memory.Put(ctx, name, body); err != nil || !c.answersLost {
@@ -301,5 +303,22 @@ func TestPruningKeepsTheRetentionAndAWholeBase(t *testing.T) {
 		if _, err := timeline.Plans(archive.Target{Time: archive.MillisOf(c.now.Add(-c.leader.Retention))}); err != nil {
 			t.Fatal(err)
 		}
+	}
+}
+
+func TestPruningKeepsTheLastChangesThoughBasesAreAhead(t *testing.T) {
+	c := newCluster(t, 1)
+	c.run(20)
+	first := c.expect(1).Bases[0]
+	c.onlyBases = true
+	for range 6 {
+		c.now = c.now.Add(c.leader.Retention / 2)
+		c.run(2)
+	}
+	c.onlyBases = false
+	c.leader.restart()
+	c.run(20)
+	if slices.Contains(c.expect(1).Bases, first) {
+		t.Fatal("nothing was pruned")
 	}
 }
